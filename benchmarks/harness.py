@@ -1,0 +1,93 @@
+"""What all benchmarks share: timing by CUDA-graph replay, result checks, and the JSON record."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+Inputs = TypeVar("Inputs")
+Step = Callable[[], Any]
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU.")
+
+
+def rotated_past_l2(make: Callable[[], Inputs], size_bytes: int) -> list[Inputs]:
+    """Enough input sets that each has left the L2 cache before its turn comes again."""
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+    return [make() for _ in range(-(-3 * l2_bytes // size_bytes))]
+
+
+def _replay_us(graph: torch.cuda.CUDAGraph, times: int) -> float:
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # keeps the GPU busy while the timed replays are queued
+    start.record()
+    for _ in range(times):
+        graph.replay()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) * 1e3 / times
+
+
+def median_us(candidates: dict[str, Sequence[Step]], rounds: int = 7) -> dict[str, float]:
+    """The median time of one step for each candidate.
+
+    A candidate's steps, one for each input set, are captured in one CUDA graph. The candidates
+    take turns, so that a drifting clock or temperature falls on all alike.
+    """
+    graphs, repeats = {}, {}
+    for name, steps in candidates.items():
+        steps[0]()
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            for step in steps:
+                step()
+        repeats[name] = max(1, round(8000 / _replay_us(graphs[name], 1)))
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            samples[name].append(_replay_us(graph, repeats[name]) / len(candidates[name]))
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def checked_error(name: str, result: torch.Tensor, expected: torch.Tensor, limit: float) -> float:
+    """The relative error of ``result``. Stops the benchmark if that is over ``limit``, or NaN."""
+    error = ((result.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error <= limit:
+        raise RuntimeError(f"{name} is wrong: relative error {error:.3g}, limit {limit}")
+    return error
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def save(path: Path, results: list[dict[str, Any]]) -> None:
+    packages = ("fa-fused", "torch", "triton", "transformers", "torchao")
+    record = {
+        "card": torch.cuda.get_device_name(),
+        "versions": {name: _version(name) for name in packages}
+        | {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()},
+        "results": results,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(record, indent=1) + "\n")
+    print(f"{record['card']}: saved to {path}")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)

@@ -1,0 +1,127 @@
+"""The torch.compile backend, and `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fa_fused import config, marking, torch_private
+from fa_fused.fusion_pass import RecordingPass
+from fa_fused.pipeline import NEEDS_GRADIENTS, layer_name
+from fa_fused.report import GraphRecord, Report, Site, enforce_strict, log_fallbacks
+
+_OPTION_PREFIX = "fa_fused."
+_PASS_SLOT = "post_grad_custom_pre_pass"
+
+
+class Backend:
+    """Inductor, with our passes in front. Equal settings make equal backends."""
+
+    __name__ = "fa_fused"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = config.checked(settings)
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        return self.compile(module, inputs, mode, options or {})[0]
+
+    def compile(
+        self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
+    ) -> tuple[Callable[..., Any], list[GraphRecord]]:
+        ours = {key: value for key, value in options.items() if key.startswith(_OPTION_PREFIX)}
+        settings = config.resolve(
+            self._settings | {key.removeprefix(_OPTION_PREFIX): ours[key] for key in ours}
+        )
+        patches = torch_private.inductor_patches(
+            mode, {key: value for key, value in options.items() if key not in ours}
+        )
+        self._used_cuda_graphs |= torch_private.inductor_setting("triton.cudagraphs", patches)
+
+        records = []
+        if marking.needs_gradients(module.graph):
+            records.append(_left_for_training(module.graph))
+            if settings.strict:
+                enforce_strict(records[0].sites, settings.attention_backend)
+        else:
+            # An earlier pass of the user's may change a call after its marker has described it.
+            if not torch_private.has_early_user_pass(patches):
+                marking.mark_sdpa_calls(module)
+            user_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
+            patches[_PASS_SLOT] = RecordingPass(settings, then=user_pass)
+        try:
+            compiled = torch_private.compile_with_inductor(module, inputs, patches)
+        finally:
+            records += map(GraphRecord.from_json, torch_private.take_records())
+        log_fallbacks([site for record in records for site in record.sites])
+        return compiled, records
+
+    def reset(self) -> None:
+        """Called by ``torch.compiler.reset()``."""
+        if self._used_cuda_graphs:
+            torch_private.reset_cuda_graphs()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._settings.items()))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"fa_fused.backend({arguments})"
+
+
+def _left_for_training(graph: fx.Graph) -> GraphRecord:
+    sites = tuple(
+        Site(
+            layer_name(torch_private.module_path(node), index),
+            fused=False,
+            backend=None,
+            query_dtype=node.meta["example_value"].dtype,
+            reason=NEEDS_GRADIENTS,
+            fallback=True,
+        )
+        for index, node in enumerate(marking.sdpa_calls(graph))
+    )
+    return GraphRecord(sites, "")
+
+
+def backend(**settings: Any) -> Backend:
+    """A backend for ``torch.compile`` or transformers' ``CompileConfig``, with these settings."""
+    return Backend(settings)
+
+
+default_backend = backend()
+
+
+def explain(
+    fn: Callable[..., Any], *, dynamic: bool = False, **settings: Any
+) -> Callable[..., Report]:
+    """Returns a function that compiles ``fn``, runs it once, and reports on each attention."""
+    compiler = Backend(settings)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        records: list[GraphRecord] = []
+        with torch_private.throwaway_compile() as note_code:
+
+            def recording(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+                note_code()
+                compiled, found = compiler.compile(module, inputs, None, {})
+                records.extend(found)
+                return compiled
+
+            output = torch.compile(fn, backend=recording, dynamic=dynamic)(*args, **kwargs)
+        sites = [site for record in records for site in record.sites]
+        return Report(output, sites, [record.graph for record in records if record.graph])
+
+    return run

@@ -1,0 +1,63 @@
+"""The pipeline as an Inductor custom pass, with the cache key that keeps caches right."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+import fa_kernels
+from fa_fused import config, pipeline, torch_private
+from fa_fused.graph.render import render
+from fa_fused.report import GraphRecord, log_fallbacks
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for package in (Path(__file__).parent, Path(fa_kernels.__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _cache_key(*parts: object) -> str:
+    return hashlib.sha256(repr((_source_digest(), parts)).encode()).hexdigest()
+
+
+class FusionPass(torch_private.CustomGraphPass):
+    """For Inductor's ``post_grad_custom_pre_pass`` or ``post_grad_custom_post_pass``."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = config.checked(settings)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        log_fallbacks(pipeline.run(graph, config.resolve(self._settings)))
+
+    def uuid(self) -> str:
+        return _cache_key(config.resolve(self._settings))
+
+
+class RecordingPass(torch_private.CustomGraphPass):
+    """The backend's pass: it leaves a record that survives caching, then runs the user's own."""
+
+    def __init__(self, settings: config.Settings, then: Any) -> None:
+        self._settings = settings
+        self._then = list(then) if isinstance(then, list | tuple) else [then] if then else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        if sites := pipeline.run(graph, self._settings):
+            torch_private.leave_record(GraphRecord(tuple(sites), render(graph)).to_json())
+        for user_pass in self._then:
+            user_pass(graph)
+
+    def uuid(self) -> str | None:
+        """None turns caching off, as a user's pass without a key does under stock Inductor."""
+        keys = [
+            user_pass.uuid() if isinstance(user_pass, torch_private.CustomGraphPass) else None
+            for user_pass in self._then
+        ]
+        return _cache_key("recording", self._settings, keys) if all(keys) else None

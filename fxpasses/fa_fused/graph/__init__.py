@@ -1,0 +1,1 @@
+"""Tools for reading and writing FX graphs, with no knowledge of attention."""

@@ -1,0 +1,114 @@
+"""Adds nodes to a post-grad graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, expression, shape, value
+
+_INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
+
+
+class Builder:
+    """Makes each distinct node once, so that layers share what they derive from one mask.
+
+    New nodes go before ``anchor``, and `finish` sorts out those whose inputs come later.
+    Only ops that Inductor lowers may be used: decompositions have run already.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.anchor = graph.output_node()
+        self._fake_mode = torch_private.fake_mode_of(graph)
+        self._made: dict[tuple[Any, str], fx.Node] = {}
+        self._size_sources: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            self.learn_sizes(node)
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        key = (target, repr((args, kwargs)))
+        if key not in self._made:
+            fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+            result = torch_private.run_fake(self._fake_mode, target, fake_args, fake_kwargs)
+            with self.graph.inserting_before(self.anchor):
+                node = self.graph.call_function(target, args, kwargs)
+            node.meta = {k: v for k, v in self.anchor.meta.items() if k in _INHERITED_META}
+            node.meta["val"] = result
+            self._made[key] = node
+        return self._made[key]
+
+    def learn_sizes(self, node: fx.Node) -> None:
+        """Lets `size` read symbolic sizes from ``node``."""
+        held = node.meta.get("val")
+        if isinstance(held, torch.SymInt):
+            self._size_sources.setdefault(expression(held), (node, None))
+        elif isinstance(held, torch.Tensor):
+            for dim, size in enumerate(shape(node)):
+                self._size_sources.setdefault(size, (node, dim))
+
+    def size(self, size: sympy.Expr) -> int | fx.Node:
+        if size.is_Integer:
+            return int(size)
+        if size in self._size_sources:
+            node, dim = self._size_sources[size]
+            return node if dim is None else self.call(aten.sym_size.int, node, dim)
+        if size.is_Add or size.is_Mul:
+            combine = functools.partial(self.call, operator.add if size.is_Add else operator.mul)
+            return functools.reduce(combine, map(self.size, size.args))
+        raise NoMatch(f"the size {size} is not available in the graph")
+
+    def sizes(self, sizes: Sequence[sympy.Expr]) -> list[int | fx.Node]:
+        return [self.size(sympy.sympify(size)) for size in sizes]
+
+    def item(self, node: fx.Node, index: int) -> fx.Node:
+        return self.call(operator.getitem, node, index)
+
+    def cast(self, node: fx.Node, to: torch.dtype) -> fx.Node:
+        return node if dtype(node) == to else self.call(CONVERT, node, to)
+
+    def reshape(self, node: fx.Node, sizes: Sequence[sympy.Expr]) -> fx.Node:
+        if shape(node) == tuple(sizes):
+            return node
+        return self.call(aten.reshape.default, node, self.sizes(sizes))
+
+    def expand(self, node: fx.Node, sizes: Sequence[sympy.Expr]) -> fx.Node:
+        if shape(node) == tuple(sizes):
+            return node
+        return self.call(aten.expand.default, node, self.sizes(sizes))
+
+    def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
+        if list(order) == sorted(order):
+            return node
+        return self.call(aten.permute.default, node, list(order))
+
+    def full(self, sizes: list[int], fill: Any, kind: torch.dtype, device: torch.device) -> fx.Node:
+        return self.call(aten.full.default, sizes, fill, dtype=kind, device=device)
+
+    def with_strides_of(self, node: fx.Node, original: fx.Node) -> fx.Node:
+        """Later ops, such as as_strided or a GEMM, were traced for the original's strides."""
+        if significant_strides(node) == significant_strides(original):
+            return node
+        strides = self.sizes([expression(stride) for stride in value(original).stride()])
+        return self.call(torch_private.force_stride_order_op(), node, strides)
+
+    def finish(self) -> None:
+        """Restores a valid order, and drops whatever is unused: new nodes and replaced ones."""
+        torch_private.sort_topologically(self.graph)
+        # The GPU attention ops count as random, for their dropout, and would be kept.
+        self.graph.eliminate_dead_code(
+            lambda node: node.target not in torch_private.ATTENTION_OPS and node.is_impure()
+        )
+        self.graph.lint()
+
+
+def significant_strides(node: fx.Node) -> list[sympy.Expr]:
+    pairs = zip(shape(node), value(node).stride(), strict=True)
+    return [sympy.expand(expression(stride)) for size, stride in pairs if size != 1]

@@ -1,0 +1,1 @@
+"""Matchers. Each turns many spellings into one value, and changes no result of the graph."""

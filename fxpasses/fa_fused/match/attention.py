@@ -1,0 +1,98 @@
+"""Finds attention: a marked SDPA call, or one of the four aten ops that SDPA becomes."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.graph.nodes import NoMatch, arguments, is_view, op_name, shape, source
+from fa_fused.marking import MARKER
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """``out = softmax(scale * q @ k.T + mask) @ v``, with zeros for a row that sees nothing."""
+
+    out: fx.Node
+    q: fx.Node
+    k: fx.Node
+    v: fx.Node
+    mask: fx.Node | None
+    causal: bool
+    scale: float | None
+    dropout: float
+    module: str
+    has_other_outputs: bool = False
+
+
+def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """In graph order. The aten op behind a marker is part of the marker's site."""
+    markers = graph.find_nodes(op="call_function", target=MARKER)
+    covered = {_original_op(marker) for marker in markers}
+    return [
+        node
+        for node in graph.nodes
+        if node.target is MARKER
+        or (node.target in torch_private.ATTENTION_OPS and node not in covered and _first_output(node))
+    ]
+
+
+def read_attention(node: fx.Node) -> Attention:
+    """Read it just before rewriting it: an earlier site's rewrite may replace its inputs."""
+    given = arguments(node)
+    marked = node.target is MARKER
+    out = node if marked else _first_output(node)
+    assert out is not None
+    return Attention(
+        out=out,
+        q=given["query"],
+        k=given["key"],
+        v=given["value"],
+        mask=given.get("attn_mask") or given.get("attn_bias"),
+        causal=given["is_causal"],
+        scale=given["scale"],
+        dropout=given["dropout_p"],
+        module=given["layer"] if marked else torch_private.module_path(node),
+        has_other_outputs=not marked and any(u is not out and u.users for u in node.users),
+    )
+
+
+def check_attention(node: fx.Node, attention: Attention) -> None:
+    """Declines what an attention node cannot stand for."""
+    if attention.dropout != 0:
+        raise NoMatch("dropout is on")
+    if attention.has_other_outputs:
+        raise NoMatch("the op's log-sum-exp is used, as gradients need it")
+    if not isinstance(attention.causal, bool) or isinstance(attention.scale, fx.Node):
+        raise NoMatch("is_causal or the softmax scale is only known at run time")
+    q, k, v = shape(attention.q), shape(attention.k), shape(attention.v)
+    if not len(q) == len(k) == len(v) == 4:
+        raise NoMatch("q, k and v are not all [batch, heads, length, head size]")
+    if 0 in q + k + v:
+        raise NoMatch("an input is empty")
+    if not q[0] == k[0] == v[0] or k[1:3] != v[1:3] or shape(attention.out)[:3] != q[:3]:
+        raise NoMatch("q, k and v broadcast against each other")
+    if node.target is torch_private.FLASH and attention.causal and q[2] != k[2]:
+        raise NoMatch("the flash op aligns a causal mask to the last key, unlike SDPA")
+
+
+def remove_marker(node: fx.Node) -> None:
+    if node.target is MARKER:
+        node.replace_all_uses_with(source(node))
+        node.graph.erase_node(node)
+
+
+def _first_output(node: fx.Node) -> fx.Node | None:
+    items = (user for user in node.users if user.target is operator.getitem)
+    return next((item for item in items if item.args[1] == 0), None)
+
+
+def _original_op(marker: fx.Node) -> fx.Node:
+    """What the marked call ends in. SDPA slices its result if it has padded the head size."""
+    node = source(marker)
+    while is_view(node) or op_name(node) == "slice" or node.target is operator.getitem:
+        node = source(node)
+    return node

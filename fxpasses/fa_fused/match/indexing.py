@@ -1,0 +1,206 @@
+"""Evaluates an integer tensor at a symbolic position of the attention matrix.
+
+The position is (BATCH, HEAD, QUERY, KEY). ``arange(n)[None, :] + offset`` comes out as
+``KEY + leaf0``, where a leaf stands for a tensor whose values are only known at run time.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.graph.nodes import (
+    CONVERT,
+    arguments,
+    aten,
+    constant,
+    dtype,
+    expression,
+    is_tensor,
+    keeps_order,
+    op_name,
+    shape,
+    source,
+    value,
+)
+
+AXES = BATCH, HEAD, QUERY, KEY = sympy.symbols("batch head query key", integer=True)
+_ZERO = sympy.Integer(0)
+_INTEGERS = (torch.int32, torch.int64)  # narrower ones would wrap around
+
+Index = tuple[sympy.Expr, ...]
+
+
+class Element(NamedTuple):
+    """``node[index]``."""
+
+    node: fx.Node
+    index: Index
+
+
+def axis_and_offset(entry: sympy.Expr) -> tuple[sympy.Symbol | None, sympy.Expr]:
+    axis = next((axis for axis in AXES if entry.has(axis)), None)
+    return axis, entry if axis is None else entry - axis
+
+
+def operand(element: Element, node: fx.Node) -> Element:
+    """The element of ``node`` that a broadcasting op reads to make ``element``."""
+    sizes = shape(node)
+    index = element.index[len(element.index) - len(sizes) :]
+    return Element(node, tuple(_ZERO if n == 1 else i for n, i in zip(sizes, index, strict=True)))
+
+
+class Evaluator:
+    def __init__(self, extents: tuple[sympy.Expr, ...]) -> None:
+        self.extents = dict(zip(AXES, extents, strict=True))
+        self.leaves: dict[sympy.Symbol, Element] = {}
+        self._values: dict[Element, sympy.Expr | None] = {}
+
+    def position(self, node: fx.Node) -> Element:
+        return operand(Element(node, AXES), node)
+
+    def is_sizes_only(self, term: sympy.Expr) -> bool:
+        symbols = term.free_symbols
+        return not any(s in AXES or isinstance(s, sympy.Dummy) for s in symbols)
+
+    def axes_of(self, term: sympy.Expr) -> set[sympy.Symbol]:
+        """The axes along which ``term`` may vary."""
+        entries = [i for s in term.free_symbols if s in self.leaves for i in self.leaves[s].index]
+        return {axis for axis in AXES if any(part.has(axis) for part in (term, *entries))}
+
+    def is_window(self, element: Element) -> bool:
+        """Whether the elements are a plain window of their tensor, which slices can cut out."""
+        axes = []
+        for entry, size in zip(element.index, shape(element.node), strict=True):
+            axis, offset = axis_and_offset(entry)
+            spare = sympy.expand(size - offset - self.extents.get(axis, 1))
+            if not (self.is_sizes_only(offset) and offset.is_nonnegative and spare.is_nonnegative):
+                return False
+            axes += [axis] if axis else []
+        return len(axes) == len(set(axes))
+
+    def leaf(self, element: Element) -> sympy.Expr | None:
+        if not self.is_window(element):
+            return None
+        symbol = sympy.Dummy(f"leaf{len(self.leaves):06}", integer=True)
+        self.leaves[symbol] = element
+        return symbol
+
+    def behind(self, element: Element) -> Element | None:
+        """The element that a view, a slice or an indexing op has copied."""
+        node, index = element
+        if node.target is aten.permute.default:
+            order = [dim % len(index) for dim in arguments(node)["dims"]]
+            return Element(source(node), tuple(index[order.index(d)] for d in range(len(index))))
+        if node.target is aten.expand.default:
+            return operand(element, source(node))
+        if keeps_order(node):
+            before = shape(source(node))
+            if [n for n in before if n != 1] != [n for n in shape(node) if n != 1]:
+                return None
+            entries = (i for i, n in zip(index, shape(node), strict=True) if n != 1)
+            return Element(source(node), tuple(_ZERO if n == 1 else next(entries) for n in before))
+        if node.target in (aten.slice.Tensor, aten.select.int):
+            return self._behind_slice(element)
+        if node.target in (aten.index.Tensor, torch_private.UNSAFE_INDEX):
+            indices = node.args[1]
+            assert isinstance(indices, list | tuple)
+            if len(indices) == len(shape(source(node))) and all(
+                is_tensor(i) and dtype(i) in _INTEGERS for i in indices
+            ):
+                read = [self.integer(operand(element, i)) for i in indices]
+                found = Element(source(node), tuple(read))
+                # In a window no index is negative, and so none wraps around.
+                return found if None not in read and self.is_window(found) else None
+        return None
+
+    def _behind_slice(self, element: Element) -> Element | None:
+        node, index = element
+        given, sizes = arguments(node), shape(source(node))
+        dim = given["dim"] % len(sizes)
+        selects = node.target is aten.select.int
+        start = expression(given["index" if selects else "start"] or 0)
+        if start.is_negative:
+            start += sizes[dim]
+        if not start.is_nonnegative or given.get("step", 1) != 1:
+            return None
+        entry, rest = (start, index[dim:]) if selects else (index[dim] + start, index[dim + 1 :])
+        return Element(source(node), (*index[:dim], entry, *rest))
+
+    def integer(self, element: Element) -> sympy.Expr | None:
+        """Linear in the axes and the leaves. None if the element cannot even be a leaf."""
+        if element not in self._values:
+            result = None
+            if dtype(element.node) in (*_INTEGERS, torch.bool):
+                result = self._formula(element)
+                result = self.leaf(element) if result is None else sympy.expand(result)
+            self._values[element] = result
+        return self._values[element]
+
+    def argument(self, element: Element, arg: Any) -> sympy.Expr | None:
+        """The value of one argument of a pointwise op."""
+        if is_tensor(arg):
+            return self.integer(operand(element, arg))
+        held = value(arg) if isinstance(arg, fx.Node) else arg
+        return expression(held) if isinstance(held, int | torch.SymInt) else None
+
+    def _formula(self, element: Element) -> sympy.Expr | None:
+        node, index = element
+        name = op_name(node)
+        if (number := constant(node)) is not None:
+            return sympy.Integer(int(number))
+        if origin := self.behind(element):
+            return self.integer(origin)
+        if name == "iota":
+            given = arguments(node)
+            return expression(given["start"]) + expression(given["step"]) * index[0]
+        if name == "cat":
+            return self._concatenated(element)
+        if name in ("eq", "ne"):
+            a, b = (self.argument(element, arg) for arg in node.args)
+            known = a is not None and b is not None and (a - b).is_Integer
+            return sympy.Integer(int((a == b) == (name == "eq"))) if known else None
+        if dtype(node) == torch.bool:
+            return None
+        if name == "cumsum":
+            dim = arguments(node)["dim"] % max(len(index), 1)
+            step = self.integer(Element(source(node), _replaced(index, dim, sympy.Dummy())))
+            return step * (index[dim] + 1) if index and step is not None and step.is_Integer else None
+        if node.target is CONVERT:
+            narrows = dtype(node).itemsize < dtype(source(node)).itemsize
+            inner = self.argument(element, source(node))
+            return None if inner is None or (narrows and inner.atoms(sympy.Dummy)) else inner
+        if name in ("add", "sub", "mul", "neg") and not node.kwargs and len(node.args) <= 2:
+            return self._arithmetic(name, [self.argument(element, arg) for arg in node.args])
+        return None
+
+    def _arithmetic(self, name: str, terms: list[Any]) -> sympy.Expr | None:
+        if None in terms:
+            return None
+        if name == "mul":
+            return terms[0] * terms[1] if any(map(self.is_sizes_only, terms)) else None
+        return {"add": sum(terms), "sub": terms[0] - terms[-1], "neg": -terms[0]}[name]
+
+    def _concatenated(self, element: Element) -> sympy.Expr | None:
+        """``cat([x[:1] - 1, x])``, as in ``diff(prepend=)``: one line, if both lie on it."""
+        node, index = element
+        given = arguments(node)
+        dim, pieces = given["dim"] % len(index), given["tensors"]
+        if len(pieces) != 2 or any(len(shape(piece)) != len(index) for piece in pieces):
+            return None
+        if shape(pieces[0])[dim] != 1:
+            return None
+        along = sympy.Dummy()
+        head = self.integer(Element(pieces[0], _replaced(index, dim, _ZERO)))
+        line = self.integer(Element(pieces[1], _replaced(index, dim, along)))
+        if head is None or line is None or sympy.expand(line.subs(along, -1) - head) != 0:
+            return None
+        return line.subs(along, index[dim] - 1)
+
+
+def _replaced(index: Index, dim: int, entry: sympy.Expr) -> Index:
+    return (*index[:dim], entry, *index[dim + 1 :])

@@ -1,0 +1,96 @@
+"""Looks behind K and V for repeated heads, and for an FP8 cache that was dequantized."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from fa_fused.graph import layout as layouts
+from fa_fused.graph.builder import Builder
+from fa_fused.graph.nodes import (
+    CONVERT,
+    aten,
+    dtype,
+    is_float_cast,
+    is_tensor,
+    is_view,
+    keeps_order,
+    op_name,
+    shape,
+    source,
+    value,
+)
+from fa_kernels.scheme import FP8_DTYPES
+
+
+class Fp8Cache(NamedTuple):
+    codes: fx.Node
+    scale: fx.Node | None  # [batch or 1, kv_heads or 1]
+
+
+def without_repeats(builder: Builder, k: fx.Node, v: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """K and V with each head once, if both repeat their heads as GQA does."""
+    once = _unrepeated(builder, k), _unrepeated(builder, v)
+    return once if shape(once[0])[1] == shape(once[1])[1] else (k, v)
+
+
+def _unrepeated(builder: Builder, tensor: fx.Node) -> fx.Node:
+    chain, base = [], tensor
+    while is_view(base) or is_float_cast(base):
+        chain.append(base)
+        base = source(base)
+        if chain[-1].target is aten.expand.default and shape(chain[-1]) != shape(base):
+            break
+    else:
+        return tensor
+    while keeps_order(base) and len(shape(base)) > 4:
+        chain.append(base)
+        base = source(base)
+
+    layout: layouts.Layout | None = layouts.row_major(shape(base))
+    for node in reversed(chain):
+        layout = layout and layouts.after(node, layout)
+    # Copies of a head must be neighbours: heads [0, 1, 0, 1] are not GQA.
+    if not layout or not layout[1] or layout[1][-1].step != 0:
+        return tensor
+    layout = (layout[0], layout[1][:-1], *layout[2:])
+    if layouts.repeats(layout):
+        return tensor
+    for node in reversed(chain):
+        if is_float_cast(node):
+            base = builder.cast(base, dtype(node))
+    return layouts.arrange(builder, base, layout)
+
+
+def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
+    """Matches ``codes.to(dtype) * scale``, with at most one scale for each sequence and head."""
+    node = _before_casts(tensor)
+    if codes := _fp8_source(node):
+        return Fp8Cache(codes, None)
+    if op_name(node) != "mul":
+        return None
+    device = value(tensor).device
+    for left, scale in (node.args, node.args[::-1]):
+        codes = _fp8_source(_before_casts(left)) if is_tensor(left) else None  # type: ignore[arg-type]
+        if codes is None or shape(codes) != shape(tensor):
+            continue
+        if isinstance(scale, int | float):
+            return Fp8Cache(codes, builder.full([1, 1], scale, torch.float32, device))
+        if isinstance(scale, fx.Node) and is_tensor(scale) and value(scale).device == device:
+            sizes = ((layouts.ONE,) * 4 + shape(scale))[-4:]
+            if sizes[2:] == (1, 1):
+                return Fp8Cache(codes, builder.reshape(scale, sizes[:2]))
+    return None
+
+
+def _before_casts(node: fx.Node) -> fx.Node:
+    while is_float_cast(node):
+        node = source(node)
+    return node
+
+
+def _fp8_source(node: fx.Node) -> fx.Node | None:
+    is_widened = node.target is CONVERT and dtype(node).is_floating_point
+    return source(node) if is_widened and dtype(source(node)) in FP8_DTYPES else None

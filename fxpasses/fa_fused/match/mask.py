@@ -1,0 +1,243 @@
+"""Proves what it can of a mask's structure, so that this part is never materialised.
+
+A mask is read as a conjunction. Comparisons that are linear in the key's position become a range
+of keys for each query, and so does "the same packed sequence". Whatever else is left stays a
+tensor, in its smallest shape, to be summarised on the device. Nothing is assumed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from fa_fused.graph.nodes import CONVERT, arguments, constant, dtype, is_tensor, op_name, source
+from fa_fused.match.indexing import BATCH, HEAD, KEY, QUERY, Element, Evaluator, operand
+from fa_kernels.call import HIDING_GAP
+
+# name: (sign, strict), for sign * (left - right) + strict <= 0
+_ORDERINGS = {"le": (1, 0), "lt": (1, 1), "ge": (-1, 0), "gt": (-1, 1)}
+_ANDS, _ORS = ("bitwise_and", "logical_and", "mul"), ("bitwise_or", "logical_or")
+
+
+class Flags(NamedTuple):
+    """A bool tensor that must be true, or false if ``negated``."""
+
+    element: Element
+    negated: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """A query sees a key if every part allows it."""
+
+    firsts: tuple[sympy.Expr, ...] = ()  # KEY >= each
+    ends: tuple[sympy.Expr, ...] = ()  # KEY < each
+    segments: tuple[Element, ...] = ()  # sorted ids along KEY, which must equal the query's
+    flags: tuple[Flags, ...] = ()
+    causal: bool = False
+    bias: Element | None = None  # additive; it excludes all other parts but ``causal``
+
+    def __and__(self, other: Mask) -> Mask:
+        return Mask(
+            self.firsts + other.firsts,
+            self.ends + other.ends,
+            self.segments + other.segments,
+            self.flags + other.flags,
+        )
+
+
+_ALL, _NOTHING = Mask(), Mask(ends=(sympy.Integer(0),))
+
+
+def _operands(element: Element) -> list[Element]:
+    """What a pointwise op reads, or nothing unless all its arguments are tensors."""
+    args: Any = element.node.args
+    if element.node.kwargs or not all(map(is_tensor, args)):
+        return []
+    return [operand(element, arg) for arg in args]
+
+
+class MaskProver(Evaluator):
+    """Reads the masks of all sites whose attention matrix has these extents."""
+
+    def read(self, mask: fx.Node | None, causal: bool) -> Mask:
+        found: Mask | None = _ALL
+        if mask is not None and dtype(mask) == torch.bool:
+            found = self._truth(self.position(mask), False)
+        elif mask is not None:
+            found = self._additive(self.position(mask), causal)
+            if found is None:
+                return Mask(causal=causal, bias=self._smallest(self.position(mask)))
+        assert found is not None, "a whole mask is a window of itself"
+        return self._simplified(found, causal)
+
+    def _simplified(self, mask: Mask, causal: bool) -> Mask:
+        """Drops the edges that exclude nothing, and names the causal one."""
+        diagonal = QUERY + 1 if self.extents[QUERY] != 1 else sympy.Integer(1)
+        firsts = [edge for edge in mask.firsts if not self._never_negative(-edge)]
+        ends = [
+            edge
+            for edge in (*mask.ends, *[diagonal] * causal)
+            if not self._never_negative(edge - self.extents[KEY])
+        ]
+        return dataclasses.replace(
+            mask,
+            firsts=tuple(dict.fromkeys(firsts)),
+            ends=tuple(edge for edge in dict.fromkeys(ends) if edge != diagonal),
+            flags=tuple(dict.fromkeys(mask.flags)),
+            causal=diagonal in ends,
+        )
+
+    def _never_negative(self, term: sympy.Expr) -> bool:
+        """A linear term is least at the first query or the last."""
+        corners = (sympy.expand(term.subs(QUERY, at)) for at in (0, self.extents[QUERY] - 1))
+        return all(self.is_sizes_only(corner) and corner.is_nonnegative for corner in corners)
+
+    def _smallest(self, element: Element) -> Element:
+        while (origin := self.behind(element)) and self.is_window(origin):
+            element = origin
+        return element
+
+    def _truth(self, element: Element, negated: bool) -> Mask | None:
+        """Where the element is non-zero, or zero if ``negated``."""
+        found = self._structure(element, negated)
+        if found is None and dtype(element.node) == torch.bool and self.is_window(element):
+            return Mask(flags=(Flags(element, negated),))
+        return found
+
+    def _structure(self, element: Element, negated: bool) -> Mask | None:
+        node = element.node
+        name = op_name(node)
+        if (number := constant(node)) is not None:
+            return _ALL if bool(number) != negated else _NOTHING
+        if origin := self.behind(element):
+            return self._truth(origin, negated)
+        if node.target is CONVERT and torch.bool in (dtype(node), dtype(source(node))):
+            return self._truth(operand(element, source(node)), negated)
+        if name == "where" and _operands(element):
+            return self._selected(element, negated)
+        if not name or dtype(node) != torch.bool:
+            return None
+        if name in ("logical_not", "bitwise_not"):
+            return self._truth(operand(element, source(node)), not negated)
+        if name in (*_ANDS, *_ORS) and (sides := _operands(element)):
+            a, b = (self._truth(side, negated) for side in sides)
+            if a is None or b is None:
+                return None
+            if (name in _ORS) == negated:
+                return a & b
+            return _ALL if _ALL in (a, b) else a if b == _NOTHING else b if a == _NOTHING else None
+        if name in _ORDERINGS:
+            return self._ordering(element, negated)
+        if name in ("eq", "ne"):
+            return self._equality(element, (name == "eq") != negated)
+        return None
+
+    def _selected(self, element: Element, negated: bool) -> Mask | None:
+        """``where(condition, a, b)`` with one side that hides, as tril and triu make."""
+        condition, a, b = _operands(element)
+        for kept, hidden, flips in ((a, b, False), (b, a, True)):
+            if self._truth(hidden, negated) == _NOTHING:
+                left, right = self._truth(condition, flips), self._truth(kept, negated)
+                return left & right if left and right else None
+        return None
+
+    def _ordering(self, element: Element, negated: bool) -> Mask | None:
+        left, right = element.node.args
+        sign, strict = _ORDERINGS[op_name(element.node)]
+        if negated:
+            sign, strict = -sign, 1 - strict
+        assert isinstance(left, fx.Node)
+        limit, inner = self.argument(element, right), self._smallest(operand(element, left))
+        # abs(x) <= w is both x <= w and -x <= w.
+        is_band = sign == 1 and op_name(inner.node) == "abs"
+        term = self.integer(operand(inner, source(inner.node)) if is_band else inner)
+        if term is None or limit is None:
+            return None
+        found = _ALL
+        for side in (term, -term) if is_band else (term,):
+            edge = self._not_positive(sympy.expand(sign * (side - limit) + strict))
+            if edge is None:
+                return None
+            found &= edge
+        return found
+
+    def _not_positive(self, term: sympy.Expr) -> Mask | None:
+        slope = term.coeff(KEY)
+        rest = sympy.expand(term - slope * KEY)
+        if term.is_Integer:
+            return _ALL if term <= 0 else _NOTHING
+        if slope not in (1, -1) or self.axes_of(rest) - {BATCH, QUERY}:
+            return None
+        return Mask(ends=(1 - rest,)) if slope == 1 else Mask(firsts=(rest,))
+
+    def _equality(self, element: Element, equal: bool) -> Mask | None:
+        node = element.node
+        a, b = (self.argument(element, arg) for arg in node.args)
+        if a is not None and b is not None:
+            if (a - b).is_Integer:
+                return _ALL if (a == b) == equal else _NOTHING
+            if equal and (ids := self._segment_ids(a, b) or self._segment_ids(b, a)):
+                return Mask(segments=(ids,))
+        if constant(node.args[1]) == 0:
+            return self._truth(operand(element, source(node)), equal)
+        return None
+
+    def _segment_ids(self, of_query: sympy.Expr, of_key: sympy.Expr) -> Element | None:
+        """A running count of flags never falls, so the keys with one id are a range."""
+        if of_query not in self.leaves or of_key not in self.leaves:
+            return None
+        (node, index), at_query = self.leaves[of_key], self.leaves[of_query]
+        if op_name(node) != "cumsum" or not index or index[arguments(node)["dim"]] != KEY:
+            return None
+        counted = source(node)
+        counts_flags = dtype(source(counted) if counted.target is CONVERT else counted) == torch.bool
+        mirrored = Element(node, tuple(entry.subs(KEY, QUERY) for entry in index))
+        is_square = self.extents[QUERY] == self.extents[KEY]
+        plain = not any(entry.has(HEAD, QUERY) for entry in index)
+        if counts_flags and is_square and plain and at_query == mirrored:
+            return Element(node, index)
+        return None
+
+    def _additive(self, element: Element, causal: bool) -> Mask | None:
+        """The bool mask that an additive one of zeros and hiding values stands for.
+
+        A finite value hides a key only beside a visible one: a row with none still averages V.
+        """
+        fills: list[float] = []
+        found = self._zeros_of(element, fills)
+        if found is None or all(fill == -math.inf for fill in fills):
+            return found
+        firsts = (0, *found.firsts)
+        ends = (self.extents[KEY], *found.ends, *[QUERY + 1] * causal)
+        has_key = all(self._never_negative(end - first - 1) for first in firsts for end in ends)
+        return found if has_key and not found.flags and not found.segments else None
+
+    def _zeros_of(self, element: Element, fills: list[float]) -> Mask | None:
+        node = element.node
+        if (number := constant(node)) is not None:
+            if number <= -HIDING_GAP:
+                fills.append(number)
+                return _NOTHING
+            return _ALL if number == 0 else None
+        if origin := self.behind(element):
+            return self._zeros_of(origin, fills)
+        if node.target is CONVERT and dtype(source(node)).is_floating_point:
+            return self._zeros_of(operand(element, source(node)), fills)
+        if op_name(node) not in ("where", "add") or not _operands(element):
+            return None
+        *condition, a, b = _operands(element)
+        left, right = self._zeros_of(a, fills), self._zeros_of(b, fills)
+        if left is None or right is None:
+            return None
+        if not condition:
+            return left & right
+        if _NOTHING not in (left, right):
+            return None
+        chosen = self._truth(condition[0], left == _NOTHING)
+        return chosen and chosen & (right if left == _NOTHING else left)

@@ -1,0 +1,146 @@
+"""Every use of a private torch API."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
+from torch._subclasses.fake_tensor import FakeTensor
+
+aten = torch.ops.aten
+FLASH = aten._scaled_dot_product_flash_attention.default
+ATTENTION_OPS = (
+    FLASH,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+UNSAFE_VIEW = aten._unsafe_view.default
+UNSAFE_INDEX = aten._unsafe_index.Tensor
+
+_EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
+_RECORD_PREFIX = "fa_fused record "
+
+
+def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Expands ``mode`` and checks ``options``, exactly as the stock backend does."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)  # type: ignore[call-arg]
+
+
+def inductor_setting(name: str, patches: dict[str, Any]) -> Any:
+    return patches[name] if name in patches else getattr(torch._inductor.config, name, None)
+
+
+def has_early_user_pass(patches: dict[str, Any]) -> bool:
+    return any(inductor_setting(name, patches) for name in _EARLY_PASSES)
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def leave_record(text: str) -> None:
+    """Inductor stores additions to these counters with a cached graph, and replays them."""
+    counters["inductor"][_RECORD_PREFIX + text] += 1
+
+
+def take_records() -> list[str]:
+    tally = counters["inductor"]
+    keys = [key for key in tally if key.startswith(_RECORD_PREFIX)]
+    return [key.removeprefix(_RECORD_PREFIX) for key in keys for _ in range(tally.pop(key))]
+
+
+@contextlib.contextmanager
+def throwaway_compile() -> Iterator[Callable[[], None]]:
+    """Lets a function compile once more, whatever its count, and uses up none of its recompiles.
+
+    Call the yielded function from the backend. Code that was compiled before keeps its entries.
+    """
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    first_compiled = []
+
+    def note_code() -> None:
+        code = InstructionTranslator.current_tx().f_code
+        if not _debug_get_cache_entry_list(code):
+            first_compiled.append(code)
+
+    limit = torch._dynamo.config.accumulated_recompile_limit
+    try:
+        with torch._dynamo.config.patch(recompile_limit=limit):
+            yield note_code
+    finally:
+        for code in first_compiled:
+            reset_code(code)
+
+
+def is_plain_fake(value: Any) -> bool:
+    """False for tensor subclasses, nested tensors, and the wrappers of vmap and grad."""
+    return type(value) is FakeTensor and not value.is_nested
+
+
+def fake_mode_of(graph: fx.Graph) -> Any:
+    values = (node.meta.get("val") for node in graph.nodes)
+    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+
+
+def run_fake(mode: Any, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, enable_python_dispatcher():
+        return target(*args, **kwargs)
+
+
+def is_training_graph(graph: fx.Graph) -> bool:
+    """Whether this is the forward or the backward half of a graph that needs gradients."""
+    return any("partitioner_tag" in node.meta for node in graph.nodes)
+
+
+def sort_topologically(graph: fx.Graph) -> None:
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    stable_topological_sort(graph)
+
+
+def force_stride_order_op() -> Callable[..., Any]:
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order  # type: ignore[no-any-return]
+
+
+def symbolic_expression(value: Any) -> Any:
+    return value.node.expr
+
+
+def schema_arguments(op: Any) -> list[Any]:
+    return list(op._schema.arguments) if hasattr(op, "_schema") else []
+
+
+def module_path(node: fx.Node) -> str:
+    """The dotted name of the innermost module that made ``node``, without the root variable."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    path = list(stack.values())[-1][0]
+    path = re.sub(r"^[LG]\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
+    path = re.sub(r"\[slice\([^)]*\)\]|\._modules|\._orig_mod|\.__self__", "", path)
+    return ".".join(re.findall(r"[^.\[\]']+", path))

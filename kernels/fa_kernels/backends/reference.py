@@ -1,0 +1,37 @@
+"""The ``reference`` backend."""
+
+from __future__ import annotations
+
+import torch
+
+from fa_kernels.backends.base import AttentionBackend
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.reference.attention import attention
+from fa_kernels.reference.quant import quantize
+
+
+class ReferenceBackend(AttentionBackend):
+    def unsupported(self, call: AttentionCall) -> str | None:
+        return None
+
+    def run(
+        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
+    ) -> AttentionOutputs:
+        with torch.autocast(inputs.q.device.type, enabled=False):
+            out = attention(call, inputs)
+        return finished(out, call, inputs, heads_first)
+
+
+def finished(
+    out: torch.Tensor, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
+) -> AttentionOutputs:
+    """Lays out, and quantizes if the call asks for it, a finished attention output."""
+    outputs = empty_outputs(out, call.value_dim, call.output_quant, heads_first)
+    if call.output_quant is None:
+        outputs.out.copy_(out)
+        return outputs
+    tokens = out.transpose(1, 2)
+    codes, scales = quantize(tokens.flatten(2), call.output_quant, inputs.out_scale)
+    outputs.out.transpose(1, 2).copy_(codes.reshape(tokens.shape))
+    outputs.scales.copy_(scales)
+    return outputs

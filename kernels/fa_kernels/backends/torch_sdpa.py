@@ -1,0 +1,68 @@
+"""The ``cudnn`` and ``flash`` backends: torch's own fused kernels, on unrepeated K and V."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from fa_kernels.backends.base import AttentionBackend
+from fa_kernels.backends.triton import unsupported_by_gpu_kernels
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+
+
+class _TorchBackend(AttentionBackend):
+    """Goes through SDPA, which knows what the installed libraries can do and picks among them."""
+
+    def unsupported(self, call: AttentionCall) -> str | None:
+        if reason := unsupported_by_gpu_kernels(call):
+            return reason
+        if call.quantizes_query or call.has_fp8_cache:
+            return "torch's kernels take no 8-bit operands"
+        if call.bounded or call.mask_kind:
+            return "torch's kernels skip no masked tiles, except under a plain causal mask"
+        if call.head_dim != call.value_dim:
+            return "torch's kernels need one head size for K and V"
+        return None
+
+    def unprofitable(self, call: AttentionCall) -> str | None:
+        return "split-KV decode is as fast, and fuses the output quant" if call.is_decode else None
+
+    def run(
+        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
+    ) -> AttentionOutputs:
+        from fa_kernels.triton.attention import quantized_output
+        from fa_kernels.triton.launch import vectorizable
+
+        q, k, v = map(vectorizable, inputs[:3])
+        if call.causal and k.shape[2] > q.shape[2]:
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        if torch.is_autocast_enabled("cuda"):
+            with torch.autocast("cuda", enabled=False):
+                return self.run(call, inputs, heads_first)
+        out = F.scaled_dot_product_attention(
+            q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=call.group > 1
+        )
+        if call.output_quant:
+            return quantized_output(out, call.output_quant, inputs.out_scale)
+        outputs = empty_outputs(out, call.value_dim, None, heads_first)
+        if out.stride() == outputs.out.stride():
+            return AttentionOutputs(out, outputs.scales)
+        return AttentionOutputs(outputs.out.copy_(out), outputs.scales)
+
+
+def _torch_prefers_cudnn(call: AttentionCall) -> bool:
+    return call.target is not None and call.target.capability // 10 in (9, 10)
+
+
+class CudnnBackend(_TorchBackend):
+    def unsupported(self, call: AttentionCall) -> str | None:
+        if call.target and not _torch_prefers_cudnn(call):
+            return f"torch does not use cuDNN attention on {call.target}"
+        return super().unsupported(call)
+
+
+class FlashBackend(_TorchBackend):
+    def unsupported(self, call: AttentionCall) -> str | None:
+        if _torch_prefers_cudnn(call):
+            return f"torch uses cuDNN attention on {call.target}"
+        return super().unsupported(call)

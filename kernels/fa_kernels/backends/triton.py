@@ -1,0 +1,65 @@
+"""The ``triton`` backend: our portable kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+
+import torch
+
+from fa_kernels.backends.base import AttentionBackend
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
+
+_WIDEST_QUANT_GROUP = 32768
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
+    """The limits that all GPU backends share: each quantizes and summarises through Triton."""
+    if call.target is None:
+        return "the tensors are not on an NVIDIA GPU"
+    if call.target.capability < 80:
+        return f"{call.target} is older than sm80"
+    if not _is_installed():
+        return "Triton is not installed"
+    if call.dtype not in (torch.bfloat16, torch.float16):
+        return f"the kernels take bfloat16 and float16, not {call.dtype}"
+    for dim in (call.head_dim, call.value_dim):
+        if dim % 8 or dim > 256:
+            return f"head size {dim} is not a multiple of 8 up to 256"
+    if not 0 < call.scale < float("inf"):
+        return f"the softmax scale {call.scale} is not positive and finite"
+    if not call.target.has_fp8 and (
+        call.quantizes_query or call.has_fp8_cache or call.output_quant
+    ):
+        return f"{call.target} has no FP8 instructions"
+    if call.output_quant and call.heads * call.value_dim > _WIDEST_QUANT_GROUP:
+        return f"a token of more than {_WIDEST_QUANT_GROUP} values cannot be quantized on chip"
+    return None
+
+
+class TritonBackend(AttentionBackend):
+    def unsupported(self, call: AttentionCall) -> str | None:
+        if call.has_fp8_cache and not call.is_decode:
+            return "only decode reads an FP8 cache directly"
+        return unsupported_by_gpu_kernels(call)
+
+    def unprofitable(self, call: AttentionCall) -> str | None:
+        if not call.quantizes_keys:
+            return None
+        if call.is_decode:
+            return "decode is bound by reading its 16-bit K and V"
+        if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < 4096:
+            return "the sequence is too short to repay quantizing Q, K and V"
+        return None
+
+    def run(
+        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
+    ) -> AttentionOutputs:
+        from fa_kernels.triton.attention import attention
+
+        return attention(call, inputs, heads_first)

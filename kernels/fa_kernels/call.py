@@ -1,0 +1,113 @@
+"""One attention call: its description, and its tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_kernels.scheme import FP8_DTYPES, QuantScheme
+from fa_kernels.target import Target
+
+# Up to this many queries a sequence, a call is bound by reading K and V.
+MAX_DECODE_QUERIES = 16
+
+# An additive mask hides a key that lies this far below the largest entry of its row. Such a key
+# weighs exactly 0 in fp32 unless the row's logits differ by about as much.
+HIDING_GAP = 30000.0
+
+# "keys" is a bool mask that is the same for all heads and queries, such as padding.
+MaskKind = Literal["keys", "bool", "bias"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCall:
+    """What matching, selection, launch planning and the report know of a call.
+
+    A batch size or a length is None while it is symbolic, so that a compiled graph's route
+    cannot depend on it.
+    """
+
+    target: Target | None
+    dtype: torch.dtype  # the model's
+    batch: int | None
+    heads: int
+    kv_heads: int
+    q_len: int | None
+    kv_len: int | None
+    head_dim: int
+    value_dim: int
+    scale: float
+    query_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    causal: bool = False  # as in SDPA: query i sees keys 0..i
+    bounded: bool = False  # each query sees one range of keys
+    mask_kind: MaskKind | None = None
+    output_quant: QuantScheme | None = None
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def is_decode(self) -> bool:
+        return self.q_len is not None and self.q_len <= MAX_DECODE_QUERIES
+
+    @property
+    def quantizes_query(self) -> bool:
+        return self.query_dtype != self.dtype
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_dtype in FP8_DTYPES
+
+    @property
+    def quantizes_keys(self) -> bool:
+        return self.quantizes_query and not self.has_fp8_cache
+
+    @property
+    def quantizes_values(self) -> bool:
+        """Decode gains nothing from an 8-bit P and V, and keeps them in 16 bits."""
+        return self.quantizes_keys and not self.is_decode
+
+
+class AttentionInputs(NamedTuple):
+    """The tensors of a call. A dimension of a mask or a scale may be 1, and then broadcasts."""
+
+    q: Tensor  # [batch, heads, q_len, head_dim]
+    k: Tensor  # [batch, kv_heads, kv_len, head_dim]
+    v: Tensor  # [batch, kv_heads, kv_len, value_dim]
+    k_scale: Tensor | None = None  # [batch, kv_heads], for an FP8 k
+    v_scale: Tensor | None = None
+    bounds: Tensor | None = None  # int32 [batch, q_len, 2]: a query sees keys first <= j < end
+    span: Tensor | None = None  # int32 [batch, 2]: the least first and the greatest end
+    mask: Tensor | None = None  # bool or additive [batch, heads, q_len, kv_len]
+    tiles: Tensor | None = None  # `summarize_mask` makes these two from the mask
+    seen: Tensor | None = None
+    out_scale: Tensor | None = None  # one element, for a static output quant
+
+
+class AttentionOutputs(NamedTuple):
+    out: Tensor  # [batch, heads, q_len, value_dim]; token-major in memory if it is FP8
+    scales: Tensor  # fp32, of `QuantScheme.scale_shape`; empty unless the scheme is dynamic
+
+
+def mask_kind_of(dtype: torch.dtype, varies_by_row: bool) -> MaskKind:
+    if dtype != torch.bool:
+        return "bias"
+    return "bool" if varies_by_row else "keys"
+
+
+def empty_outputs(
+    q: Tensor, value_dim: int, quant: QuantScheme | None = None, heads_first: bool = False
+) -> AttentionOutputs:
+    batch, heads, q_len, _ = q.shape
+    dtype = quant.dtype if quant else q.dtype
+    if heads_first:
+        out = q.new_empty((batch, heads, q_len, value_dim), dtype=dtype)
+    else:
+        out = q.new_empty((batch, q_len, heads, value_dim), dtype=dtype).transpose(1, 2)
+    shape = quant.scale_shape((batch, q_len), heads * value_dim) if quant else (0,)
+    return AttentionOutputs(out, q.new_empty(shape, dtype=torch.float32))

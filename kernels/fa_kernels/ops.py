@@ -1,0 +1,107 @@
+"""The custom ops that rewritten graphs call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.backends import BACKENDS
+from fa_kernels.backends.reference import finished
+from fa_kernels.call import (
+    AttentionCall,
+    AttentionInputs,
+    empty_outputs,
+    mask_kind_of,
+)
+from fa_kernels.plan import summary_size
+from fa_kernels.reference import mask as reference_mask
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.target import NAMED_TARGETS, target_of
+
+# Registered through `Library`: a call costs a few microseconds less than through `custom_op`.
+_library = torch.library.Library("fa_fused", "FRAGMENT")
+
+_library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
+    " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale, *,"
+    " float scale, str backend, ScalarType query_dtype, bool causal=False,"
+    " str? output_quant=None, bool heads_first=False, str? emulate=None) -> (Tensor, Tensor)",
+    tags=(torch.Tag.needs_fixed_stride_order,),
+)
+_library.define(
+    "summarize_mask(Tensor mask, int rows, int keys) -> (Tensor, Tensor)",
+    tags=(torch.Tag.needs_fixed_stride_order,),
+)
+
+
+def _attention(
+    *tensors: Any,
+    scale: float,
+    backend: str,
+    query_dtype: torch.dtype,
+    causal: bool = False,
+    output_quant: str | None = None,
+    heads_first: bool = False,
+    emulate: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
+    inputs = AttentionInputs(*tensors)
+    q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
+    batch, heads, q_len, head_dim = q.shape
+    _, kv_heads, kv_len, value_dim = v.shape
+    call = AttentionCall(
+        target=NAMED_TARGETS[emulate] if emulate else target_of(q.device),
+        dtype=q.dtype,
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        q_len=q_len,
+        kv_len=kv_len,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        scale=scale,
+        query_dtype=query_dtype,
+        kv_dtype=k.dtype,
+        causal=causal,
+        bounded=inputs.bounds is not None,
+        mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
+        output_quant=QuantScheme.parse(output_quant) if output_quant else None,
+    )
+    if 0 in (batch, q_len, kv_len):
+        return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
+    return BACKENDS["reference" if emulate else backend].run(call, inputs, heads_first)
+
+
+def _attention_shapes(
+    *tensors: Any, output_quant: str | None = None, heads_first: bool = False, **_: Any
+) -> tuple[Tensor, Tensor]:
+    inputs = AttentionInputs(*tensors)
+    quant = QuantScheme.parse(output_quant) if output_quant else None
+    return tuple(empty_outputs(inputs.q, inputs.v.shape[3], quant, heads_first))  # type: ignore[return-value]
+
+
+def _summarize_mask(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
+    if mask.numel() == 0:
+        return _summary_shapes(mask, rows, keys)
+    if target_of(mask.device) is None:
+        return reference_mask.summarize_mask(mask, rows, keys)
+    from fa_kernels.triton.mask_summary import summarize_mask
+
+    return summarize_mask(mask, rows, keys)
+
+
+def _summary_shapes(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
+    batch, _, q_len, kv_len = mask.shape
+    tiles = mask.new_empty(summary_size(batch, q_len, kv_len, rows, keys), dtype=torch.int32)
+    return tiles, mask.new_empty((batch, kv_len), dtype=torch.bool)
+
+
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+_library.impl("summarize_mask", _summarize_mask, "CompositeExplicitAutograd")
+torch.library.register_fake("fa_fused::attention", _attention_shapes, lib=_library)
+torch.library.register_fake("fa_fused::summarize_mask", _summary_shapes, lib=_library)
+
+ATTENTION = torch.ops.fa_fused.attention.default
+SUMMARIZE_MASK = torch.ops.fa_fused.summarize_mask.default

@@ -1,0 +1,93 @@
+"""Attention in plain PyTorch, rounding to 8 bits wherever the kernels do."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fa_kernels.call import AttentionCall, AttentionInputs
+from fa_kernels.plan import P_REACH, P_SHIFT, ROTATION_BLOCK, padded_dim, prefill_tiling
+from fa_kernels.reference.mask import query_rows, used_keys, visible_keys
+from fa_kernels.reference.quant import saturating_cast
+
+_SCORES_AT_ONCE = 1 << 24
+
+
+def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
+    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype."""
+    wide = torch.promote_types(call.dtype, torch.float32)
+    used = used_keys(inputs, call.causal)
+    q = inputs.q.to(wide)
+    k = _dequantized(inputs.k, inputs.k_scale, wide).where(used, 0)
+    v = _dequantized(inputs.v, inputs.v_scale, wide).where(used, 0)
+    tile = prefill_tiling(call).keys
+    if call.quantizes_keys:
+        q, k = _rotated(q), _rounded_keys(k, used, tile, call.query_dtype)
+    if call.quantizes_query:
+        q = _rounded(q, (-1,), call.query_dtype)
+    if call.quantizes_values:
+        v = _rounded(v, (-2,), torch.float8_e4m3fn)
+
+    batch, heads, q_len, _ = q.shape
+    step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
+    chunks = []
+    for queries in (slice(start, start + step) for start in range(0, q_len, step)):
+        scores = _grouped_matmul(q[:, :, queries], k.mT) * call.scale
+        if inputs.mask is not None and call.mask_kind == "bias":
+            scores = scores + query_rows(inputs.mask, queries)
+        scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
+        row_max = scores.amax(-1, keepdim=True)
+        weights = (scores - row_max.where(row_max != -math.inf, 0)).exp()
+        total = weights.sum(-1, keepdim=True)
+        if call.quantizes_values:
+            weights = _rounded_weights(weights, tile)
+        chunks.append((_grouped_matmul(weights, v) / total).where(total != 0, 0))
+    return torch.cat(chunks, 2).to(call.dtype)
+
+
+def _grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    batch, heads, rows, width = per_head.shape
+    packed = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
+    return (packed @ per_kv_head).reshape(batch, heads, rows, -1)
+
+
+def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if scale is None else x.to(dtype) * scale.to(dtype)[:, :, None, None]
+
+
+def _rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """``x`` after a trip through 8 bits, with one scale over ``dims``. Infinities become NaN."""
+    finite = x.isfinite()
+    limit = 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
+    scale = (x.where(finite, 0).abs().amax(dims, keepdim=True) / limit).clamp_min(2.0**-126)
+    return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(finite, math.nan)
+
+
+def _rotated(x: Tensor) -> Tensor:
+    """An orthonormal Hadamard rotation, which spreads outlier channels and keeps q . k."""
+    width = padded_dim(x.shape[-1])
+    block = min(width, ROTATION_BLOCK)
+    matrix = x.new_ones(1, 1)
+    while len(matrix) < block:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    blocks = F.pad(x, (0, width - x.shape[-1])).unflatten(-1, (-1, block))
+    return (blocks @ matrix).flatten(-2) * block**-0.5
+
+
+def _rounded_keys(k: Tensor, used: Tensor, tile: int, dtype: torch.dtype) -> Tensor:
+    """Centres K, which shifts each row of logits as a whole, rotates it, and rounds by tile."""
+    mean = k.where(k.isfinite(), 0).sum(2, keepdim=True) / used.sum(2, keepdim=True).clamp_min(1)
+    centred = (k - mean).where(used, 0).bfloat16().to(k.dtype)
+    tiles = F.pad(_rotated(centred), (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
+    return _rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
+
+
+def _rounded_weights(weights: Tensor, tile: int) -> Tensor:
+    length = weights.shape[-1]
+    tiles = F.pad(weights, (0, -length % tile)).unflatten(-1, (-1, tile))
+    scale = tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH) * 2.0**-P_SHIFT
+    codes = saturating_cast(tiles / scale, torch.float8_e4m3fn)
+    return (codes.to(weights.dtype) * scale).flatten(-2)[..., :length]

@@ -1,0 +1,103 @@
+"""Picks a route for an attention call: what a backend supports, then what should be used."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from fa_kernels.backends import AUTO_ORDER, BACKENDS
+from fa_kernels.call import AttentionCall
+
+_QUERY_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The settings that say what should be used. None of them reaches a support check."""
+
+    attention_backend: str = "auto"
+    fp8_attention: str = "auto"
+    qk_format: str = "fp8"
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    backend: str | None  # None: nothing fits, and the original ops stay
+    call: AttentionCall
+    choices: tuple[str, ...] = ()  # why the call got less, by setting, consent or profit
+    fallbacks: tuple[str, ...] = ()  # why it got less than it was meant to
+
+
+def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
+    """``call`` has a model-dtype query. ``consents``: its output or its cache is FP8 already."""
+    forced = policy.attention_backend
+    if forced == "auto":
+        return _select_among(AUTO_ORDER, call, policy, consents)
+    why_not = "it has no kernel for dense K and V"
+    if forced in BACKENDS:
+        route = _select_among((forced,), call, policy, consents)
+        if route.backend:
+            return route
+        why_not = route.fallbacks[-1]
+    route = _select_among(AUTO_ORDER, call, policy, consents)
+    refusal = f"the {forced} backend cannot serve: {why_not}"
+    others = tuple(reason for reason in route.fallbacks if reason != why_not)
+    return dataclasses.replace(route, fallbacks=(refusal, *others))
+
+
+def _select_among(
+    names: tuple[str, ...], call: AttentionCall, policy: Policy, consents: bool
+) -> Route:
+    choices: list[str] = []
+    fallbacks: list[str] = []
+    for variant, loss in _variants(call):
+        if refusal := _refusal(names, variant):
+            if not fallbacks:
+                fallbacks.append(refusal)
+            last_refusal = refusal
+            continue
+        fallbacks = [f"{loss}: {reason}" for reason in fallbacks]
+        if policy.fp8_attention == "never":
+            choices.append("fp8_attention is 'never'")
+        elif policy.fp8_attention == "auto" and not consents:
+            choices.append("neither the output nor the cache is FP8, so the query is not either")
+        else:
+            # INT8 is for prefill only.
+            format = "fp8" if call.is_decode else policy.qk_format
+            proposal = dataclasses.replace(variant, query_dtype=_QUERY_DTYPES[format])
+            if refusal := _refusal(names, proposal):
+                fallbacks.append(f"the query is back in the model dtype: {refusal}")
+            else:
+                name, objection = _best(names, proposal)
+                if objection is None or policy.fp8_attention == "always":
+                    return Route(name, proposal, (), tuple(fallbacks))
+                choices.append(f"an 8-bit query would not be faster: {objection}")
+        return Route(_best(names, variant)[0], variant, tuple(choices), tuple(fallbacks))
+    return Route(None, call, (), (last_refusal,))
+
+
+def _variants(call: AttentionCall) -> Iterator[tuple[AttentionCall, str]]:
+    """The call, then the call with more and more left to the graph around it."""
+    yield call, ""
+    if call.has_fp8_cache:
+        call = dataclasses.replace(call, kv_dtype=call.dtype)
+        yield call, "the cache is dequantized first"
+    if call.output_quant:
+        yield dataclasses.replace(call, output_quant=None), "the output quant is not fused"
+
+
+def _refusal(names: tuple[str, ...], call: AttentionCall) -> str | None:
+    """None if some backend supports the call, else the last one's reason."""
+    reasons = [BACKENDS[name].unsupported(call) for name in names]
+    return reasons[-1] if all(reasons) else None
+
+
+def _best(names: tuple[str, ...], call: AttentionCall) -> tuple[str, str | None]:
+    """The first backend that supports the call and profits, else the last, with its objection."""
+    able = [name for name in names if BACKENDS[name].unsupported(call) is None]
+    for name in able:
+        if (objection := BACKENDS[name].unprofitable(call)) is None:
+            break
+    return name, objection

@@ -1,0 +1,46 @@
+"""The GPU that a graph is planned for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    capability: int  # 90 for sm90
+    multiprocessors: int
+    shared_memory: int  # bytes that one block may use
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    def __str__(self) -> str:
+        return f"sm{self.capability}"
+
+
+# A100, L40S, H100, B200 and RTX 5090 stand for their generations.
+NAMED_TARGETS = {
+    str(target): target
+    for target in (
+        Target(80, 108, 163 * 1024),
+        Target(89, 142, 99 * 1024),
+        Target(90, 132, 227 * 1024),
+        Target(100, 148, 227 * 1024),
+        Target(120, 170, 99 * 1024),
+    )
+}
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target | None:
+    """The NVIDIA GPU behind ``device``, or None for any other device."""
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return Target(
+        gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    )

@@ -1,0 +1,60 @@
+"""Runs an attention call as a short sequence of Triton launches."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.plan import decode_plan, prefill_tiling
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.decode import decode
+from fa_kernels.triton.launch import vectorizable
+from fa_kernels.triton.merge import can_merge_by_token, empty_partials, merge
+from fa_kernels.triton.prefill import prefill
+from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values, quantize_queries
+from fa_kernels.triton.quant import quantize_into
+from fa_kernels.triton.quant_steps import fits_in_a_head
+
+
+def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -> AttentionOutputs:
+    inputs = AttentionInputs(*map(vectorizable, inputs[:3]), *inputs[3:])
+    scheme = call.output_quant
+    # The last attention kernel finishes the schemes that it can; a light pass takes the others.
+    fused = scheme if scheme and fits_in_a_head(scheme, call.value_dim) else None
+    if call.is_decode:
+        plan = decode_plan(call)
+        if scheme and plan.splits > 1 and can_merge_by_token(call, scheme, plan.splits):
+            fused = scheme
+        outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
+        keys = quantize_keys_and_values(call, inputs)[0] if call.quantizes_keys else None
+        if plan.splits == 1:
+            decode(call, plan, inputs, outputs, fused, keys)
+        else:
+            partials = empty_partials(inputs.q, call.value_dim, plan.splits)
+            decode(call, plan, inputs, partials, None, keys)
+            merge(call, partials, outputs, fused, inputs.out_scale)
+    else:
+        outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
+        prefill(call, inputs, outputs, fused, prefill_operands(call, inputs))
+    if scheme and not fused:
+        return quantized_output(outputs.out, scheme, inputs.out_scale)
+    return outputs
+
+
+def prefill_operands(
+    call: AttentionCall, inputs: AttentionInputs
+) -> tuple[Quantized, Quantized, Quantized] | None:
+    if not call.quantizes_query:
+        return None
+    keys, values = quantize_keys_and_values(call, inputs)
+    assert values is not None
+    return quantize_queries(call, inputs.q, prefill_tiling(call).rows), keys, values
+
+
+def quantized_output(
+    out: Tensor, scheme: QuantScheme, static_scale: Tensor | None
+) -> AttentionOutputs:
+    """Quantizes a finished ``[batch, heads, q_len, value_dim]`` in one light pass."""
+    outputs = empty_outputs(out, out.shape[3], scheme)
+    quantize_into(outputs.out, outputs.scales, out.transpose(1, 2), scheme, static_scale)
+    return outputs

@@ -1,0 +1,125 @@
+"""The steps that the prefill and decode kernels share: tile schedule, masks, online softmax."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fa_kernels import plan
+
+LOG2E = tl.constexpr(1.4426950408889634)
+NEG_INF = tl.constexpr(float("-inf"))
+P_SHIFT = tl.constexpr(plan.P_SHIFT)
+P_REACH = tl.constexpr(plan.P_REACH)
+
+
+@triton.jit
+def key_ranges(bounds, strides, batch, queries, kv_len, CAUSAL: tl.constexpr):
+    """The keys ``first <= j < end`` that each query may see, within ``0..kv_len``."""
+    first = tl.zeros_like(queries)
+    end = first + kv_len
+    if bounds is not None:
+        rows = bounds + batch * strides[0] + queries * strides[1]
+        first = tl.maximum(tl.load(rows), 0)
+        end = tl.minimum(tl.maximum(tl.load(rows + strides[2]), 0), kv_len)
+    if CAUSAL:
+        end = tl.minimum(end, queries + 1)
+    return tl.minimum(first, kv_len), end
+
+
+@triton.jit
+def tile_schedule(first, end, summary, kv_len, KEYS: tl.constexpr):
+    """Which key tiles a block of queries visits, as positions in its list of live tiles.
+
+    Positions ``start..stop`` are visited. Of those, ``clear_start..clear_stop`` need no mask, and
+    are the neighbouring tiles ``position + shift``. Without a summary every tile is listed.
+    """
+    stop = tl.cdiv(tl.max(end, 0), KEYS)
+    start = tl.minimum(tl.min(tl.where(first < end, first, kv_len), 0) // KEYS, stop)
+    clear_start = tl.cdiv(tl.max(first, 0), KEYS)
+    clear_stop = tl.min(end, 0) // KEYS
+    if summary is not None:
+        clear_start = tl.maximum(clear_start, tl.load(summary))
+        clear_stop = tl.minimum(clear_stop, tl.load(summary + 1))
+    clear_start = tl.minimum(tl.maximum(clear_start, start), stop)
+    clear_stop = tl.minimum(tl.maximum(clear_stop, clear_start), stop)
+    shift = clear_start
+    if summary is not None:
+        ranks = summary + 2
+        start, stop = tl.load(ranks + start), tl.load(ranks + stop)
+        clear_start, clear_stop = tl.load(ranks + clear_start), tl.load(ranks + clear_stop)
+    return start, clear_start, clear_stop, stop, shift - clear_start
+
+
+@triton.jit
+def listed_tile(summary, position, kv_len, KEYS: tl.constexpr):
+    if summary is not None:
+        position = tl.load(summary + 3 + tl.cdiv(kv_len, KEYS) + position)
+    return position
+
+
+@triton.jit
+def masked_logits(logits, keys, first, end, mask_rows, key_stride, kv_len, MASK: tl.constexpr):
+    """Applies ranges and mask. ``mask_rows`` points at each query's row, or at the only one."""
+    visible = (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
+    if MASK == "keys":
+        allowed = tl.load(mask_rows + keys.to(tl.int64) * key_stride, mask=keys < kv_len, other=0)
+        visible = visible & (allowed != 0)[None, :]
+    elif MASK is not None:
+        entries = tl.load(
+            mask_rows[:, None] + keys.to(tl.int64)[None, :] * key_stride,
+            mask=keys[None, :] < kv_len,
+            other=0,
+        )
+        if MASK == "bool":
+            visible = visible & (entries != 0)
+        else:
+            logits = logits + entries.to(tl.float32)
+            visible = visible & (entries != NEG_INF)
+    return tl.where(visible, logits, NEG_INF)
+
+
+@triton.jit
+def key_is_used(keys, span_first, span_end, seen):
+    """Whether some query may see a key. The others hold anything, NaN too, and are not read."""
+    used = (keys >= span_first) & (keys < span_end)
+    if seen is not None:
+        used = used & (tl.load(seen + keys, mask=used, other=0) != 0)
+    return used
+
+
+@triton.jit
+def softmax_step(
+    scores, factor, row_max, anchor, total,
+    SCALED: tl.constexpr, NATURAL: tl.constexpr, FP8_WEIGHTS: tl.constexpr,
+):  # fmt: skip
+    """One tile of online softmax. Returns its weights, and the factor for what came before.
+
+    Logits are ``scores * factor``, or ``scores`` if SCALED, in which case some may be -inf. They
+    are in log2 units unless NATURAL: an additive mask of ``finfo.min`` overflows in those.
+    Weights and ``total`` are relative to ``anchor``: the row's maximum, or for FP8 weights
+    the tile's own.
+    """
+    UNIT: tl.constexpr = LOG2E if NATURAL else 1.0
+    SHIFT: tl.constexpr = P_SHIFT if FP8_WEIGHTS else 0.0
+    tile_max = tl.max(scores, 1)
+    if not SCALED:
+        tile_max = tile_max * factor
+    row_max = tl.maximum(row_max, tile_max)
+    new_anchor = row_max
+    if FP8_WEIGHTS:
+        new_anchor = tl.maximum(tile_max, row_max - P_REACH / UNIT)
+    if SCALED:
+        base = tl.where(new_anchor == NEG_INF, 0.0, new_anchor)
+        weights = tl.exp2((scores - base[:, None]) * UNIT + SHIFT)
+    else:
+        base = new_anchor
+        weights = tl.exp2(scores * (factor * UNIT)[:, None] + (base * -UNIT + SHIFT)[:, None])
+    rescale = tl.exp2((anchor - base) * UNIT)
+    return weights, rescale, row_max, new_anchor, total * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def normalized(acc, total):
+    """A row with nothing to attend to gives zeros."""
+    return tl.where(total[:, None] == 0, 0.0, acc * (1.0 / total)[:, None])

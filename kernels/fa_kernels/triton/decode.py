@@ -1,0 +1,205 @@
+"""Split-KV attention for a few queries a sequence, over dense K and V.
+
+The queries of all heads that share a KV head are packed into the rows of one MMA, so K and V are
+read once. The live key tiles, not the cache's capacity, are shared evenly among the splits. Each
+split writes an fp32 partial sum, and `merge` combines them and quantizes the result.
+
+K is in the model dtype, an FP8 cache, or the 8-bit K of `prologue`. P x V runs in 16 bits: FP8
+would be no faster here, and has ten times the error.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
+from fa_kernels.plan import DecodePlan, padded_dim, prefill_tiling
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.attention_steps import (
+    LOG2E,
+    NEG_INF,
+    key_is_used,
+    key_ranges,
+    listed_tile,
+    masked_logits,
+    normalized,
+    softmax_step,
+    tile_schedule,
+)
+from fa_kernels.triton.launch import TRITON_DTYPES, broadcast_strides
+from fa_kernels.triton.mask_summary import summary_strides
+from fa_kernels.triton.merge import Partials
+from fa_kernels.triton.prologue import Quantized, hadamard, load_rows, quantized_rows, rotated
+from fa_kernels.triton.quant_steps import quant_constant, store_output
+
+
+@triton.jit
+def _attend_tile(
+    acc, row_max, total, q, factor, k, k_stride, v, v_stride, k_tile_scales, first_key,
+    first, end, span_first, span_end, mask_rows, key_stride, seen, kv_len,
+    MASKED: tl.constexpr, MASK: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
+    KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
+):  # fmt: skip
+    keys = first_key + tl.arange(0, KEYS)
+    k_valid = tl.full((KEYS,), True, tl.int1)
+    v_valid = k_valid
+    if MASKED:
+        k_valid = key_is_used(keys, span_first, span_end, None)
+        v_valid = key_is_used(keys, span_first, span_end, seen)
+    k_tile = load_rows(k, k_stride, first_key, k_valid, K_DIM, q.shape[1])
+    v_tile = load_rows(v, v_stride, first_key, v_valid, V_DIM, acc.shape[1])
+    scores = tl.dot(q, tl.trans(k_tile.to(q.dtype)))
+    if k_tile_scales is not None:
+        factor = factor * tl.load(k_tile_scales + first_key // LISTED_KEYS)
+    scores = scores * factor[:, None]
+    if MASKED:
+        scores = masked_logits(scores, keys, first, end, mask_rows, key_stride, kv_len, MASK)
+    weights, rescale, row_max, _, total = softmax_step(
+        scores, factor, row_max, row_max, total, True, MASK == "bias", False
+    )
+    if v_tile.dtype.primitive_bitwidth == 8:
+        v_tile = v_tile.to(tl.float16)
+    if v_tile.dtype == tl.float16:
+        # fp16 would flush the weights of a long, flat tail behind one strong key.
+        acc = tl.dot((weights * 32768.0).to(tl.float16), v_tile, acc * rescale[:, None])
+    else:
+        acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * rescale[:, None])
+    return acc, row_max, total
+
+
+@triton.jit(do_not_specialize=["kv_len", "splits", "seen_stride", "summary_stride"])
+def decode_kernel(
+    q, q_strides, k, k_strides, v, v_strides, k_scale, k_scale_strides, v_scale, v_scale_strides,
+    k_tile_scales, bounds, bounds_strides, mask, mask_strides, summary, summary_stride,
+    seen, seen_stride, partial_sums, partial_stats, out, out_strides, out_scales, static_scale,
+    scale, kv_len, splits,
+    Q_LEN: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    K_DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr, CAUSAL: tl.constexpr,
+    MASK: tl.constexpr, FP8_QUERY: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,
+):  # fmt: skip
+    ROW_TILES: tl.constexpr = (Q_LEN * GROUP + ROWS - 1) // ROWS
+    PARTS: tl.constexpr = LISTED_KEYS // KEYS
+    program = tl.program_id(0)
+    packed = program % ROW_TILES * ROWS + tl.arange(0, ROWS)
+    split = program // ROW_TILES % splits
+    flat_kv_head = (program // ROW_TILES // splits).to(tl.int64)
+    batch, kv_head = flat_kv_head // KV_HEADS, flat_kv_head % KV_HEADS
+    valid_rows = packed < Q_LEN * GROUP
+    queries = tl.minimum(packed // GROUP, Q_LEN - 1)
+    heads = kv_head * GROUP + packed % GROUP
+
+    channels = tl.arange(0, PADDED)[None, :]
+    q_rows = q + batch * q_strides[0] + heads * q_strides[1] + queries * q_strides[2]
+    q_tile = tl.load(
+        q_rows[:, None] + channels, mask=valid_rows[:, None] & (channels < DIM), other=0.0
+    )
+    factor = tl.full((ROWS,), 1.0 if MASK == "bias" else LOG2E, tl.float32) * scale
+    if k_tile_scales is not None:
+        k_tile_scales += flat_kv_head * tl.cdiv(kv_len, LISTED_KEYS)
+        q_tile = rotated(q_tile, hadamard(PADDED, q_tile.dtype))
+    if FP8_QUERY:
+        q_tile, q_scale = quantized_rows(q_tile.to(tl.float32), tl.float8e4nv)
+        factor *= q_scale
+    if k_scale is not None:
+        k_scale += batch * k_scale_strides[0] + kv_head * k_scale_strides[1]
+        factor *= tl.load(k_scale).to(tl.float32)
+
+    first, end = key_ranges(bounds, bounds_strides, batch, queries, kv_len, CAUSAL)
+    span_first, span_end = tl.min(first, 0), tl.max(end, 0)
+    if mask is not None:
+        summary += batch * summary_stride
+        seen += batch * seen_stride
+        mask += batch * mask_strides[0]
+        if MASK != "keys":
+            mask += heads * mask_strides[1] + queries * mask_strides[2]
+    start, clear_start, clear_stop, stop, shift = tile_schedule(
+        first, end, summary, kv_len, LISTED_KEYS
+    )
+    # From here on, positions count this kernel's own, smaller tiles, and this split's share.
+    share = tl.cdiv((stop - start) * PARTS, splits)
+    stop = tl.minimum(start * PARTS + (split + 1) * share, stop * PARTS)
+    start = tl.minimum(start * PARTS + split * share, stop)
+    clear_start = tl.minimum(tl.maximum(clear_start * PARTS, start), stop)
+    clear_stop = tl.minimum(tl.maximum(clear_stop * PARTS, clear_start), stop)
+
+    k += batch * k_strides[0] + kv_head * k_strides[1]
+    v += batch * v_strides[0] + kv_head * v_strides[1]
+    acc = tl.zeros((ROWS, V_PADDED), tl.float32)
+    row_max = tl.full((ROWS,), NEG_INF, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    for position in range(clear_start, clear_stop):
+        acc, row_max, total = _attend_tile(
+            acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
+            (position + shift * PARTS) * KEYS,
+            first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
+            False, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
+        )  # fmt: skip
+    clear_count = clear_stop - clear_start
+    for step in range(start, stop - clear_count):
+        part = tl.where(step < clear_start, step, step + clear_count)
+        tile = listed_tile(summary, part // PARTS, kv_len, LISTED_KEYS)
+        acc, row_max, total = _attend_tile(
+            acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
+            (tile * PARTS + part % PARTS) * KEYS,
+            first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
+            True, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
+        )  # fmt: skip
+
+    if v.dtype.element_ty != tl.bfloat16:
+        acc *= 1.0 / 32768.0
+    if v_scale is not None:
+        v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
+        acc *= tl.load(v_scale).to(tl.float32)
+    token_heads = (batch * Q_LEN + queries) * (KV_HEADS * GROUP) + heads
+    if partial_sums is None:
+        store_output(
+            normalized(acc, total),
+            out + batch * out_strides[0] + heads * out_strides[1] + queries * out_strides[2],
+            valid_rows, out_scales, token_heads, static_scale,
+            V_DIM, MODEL_DTYPE, QUANT, QUANT_GROUP,
+        )  # fmt: skip
+    else:
+        slots = token_heads * splits + split
+        sum_rows = partial_sums + slots[:, None] * V_PADDED
+        tl.store(sum_rows + tl.arange(0, V_PADDED)[None, :], acc, mask=valid_rows[:, None])
+        tl.store(partial_stats + 2 * slots, row_max, mask=valid_rows)
+        tl.store(partial_stats + 2 * slots + 1, total, mask=valid_rows)
+
+
+def decode(
+    call: AttentionCall,
+    plan: DecodePlan,
+    inputs: AttentionInputs,
+    destination: AttentionOutputs | Partials,
+    quant: QuantScheme | None,
+    keys: Quantized | None,
+) -> None:
+    """``keys`` is the prologue's 8-bit K, if the call has one. ``quant`` must fit a head."""
+    q, k, v = inputs.q, keys.codes if keys else inputs.k, inputs.v
+    batch, _, q_len, _ = q.shape
+    listed = prefill_tiling(call)
+    partials = destination if isinstance(destination, Partials) else (None, None)
+    out, out_scales = (None, None) if isinstance(destination, Partials) else destination
+    decode_kernel[(batch * call.kv_heads * plan.splits * plan.row_tiles,)](
+        q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
+        v, broadcast_strides(v, 4)[:3],
+        inputs.k_scale, broadcast_strides(inputs.k_scale, 2),
+        inputs.v_scale, broadcast_strides(inputs.v_scale, 2), keys.scales if keys else None,
+        inputs.bounds, broadcast_strides(inputs.bounds, 3),
+        inputs.mask, broadcast_strides(inputs.mask, 4),
+        inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
+        inputs.seen, broadcast_strides(inputs.seen, 2)[0],
+        *partials, out, broadcast_strides(out, 4)[:3], out_scales, inputs.out_scale,
+        call.scale, v.shape[2], plan.splits,
+        Q_LEN=q_len, KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
+        K_DIM=k.shape[3], PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim,
+        V_PADDED=padded_dim(call.value_dim), ROWS=plan.tiling.rows, KEYS=plan.tiling.keys,
+        LISTED_KEYS=listed.keys if keys or inputs.mask is not None else plan.tiling.keys,
+        CAUSAL=call.causal, MASK=call.mask_kind, FP8_QUERY=call.quantizes_query,
+        MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
+        QUANT_GROUP=quant.group_size if quant else 0,
+        num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
+    )  # fmt: skip
