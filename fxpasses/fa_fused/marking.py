@@ -52,7 +52,7 @@ def sdpa_calls(graph: fx.Graph) -> list[fx.Node]:
 
 def needs_gradients(graph: fx.Graph) -> bool:
     results = [*graph.output_node().all_input_nodes, *sdpa_calls(graph)]
-    return any(getattr(node.meta.get("example_value"), "requires_grad", False) for node in results)
+    return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
 
 
 def mark_sdpa_calls(module: fx.GraphModule) -> None:

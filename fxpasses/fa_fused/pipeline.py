@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 
+import sympy
 import torch
 from torch import fx
 
@@ -85,6 +86,7 @@ class _Fuser:
         check_attention(node, attention)
         target, emulate = self._target(value(attention.q).device)
         _specialize_heads(attention)
+        self.builder.read_sizes_from_inputs()
 
         quant, quantized, quant_note = self._output_quant(attention)
         site = self._canonical(attention, quant)
@@ -132,13 +134,11 @@ class _Fuser:
     def _canonical(self, attention: Attention, quant: Quant | None) -> CanonicalSite:
         builder = self.builder
         inputs = (attention.q, attention.k, attention.v)
-        builder.learn_sizes(attention.q)
         # Under autocast, SDPA casts its inputs itself.
         q, k, v = (builder.cast(tensor, dtype(attention.out)) for tensor in inputs)
         k, v = without_repeats(builder, k, v)
-        builder.learn_sizes(k)
         k_cache, v_cache = fp8_cache(builder, k), fp8_cache(builder, v)
-        prover = self._prover_for((*shape(q)[:3], shape(k)[2]))
+        prover = self._prover_for(_extents(attention.mask, (*shape(q)[:3], shape(k)[2])))
         mask = prover.read(attention.mask, attention.causal)
         mask_inputs = MaskWriter(builder, prover, value(q).device).inputs(mask)
         cache = (k_cache, v_cache) if k_cache and v_cache else None
@@ -151,10 +151,16 @@ def _specialize_heads(attention: Attention) -> None:
         int(value(tensor).shape[1]), int(value(tensor).shape[3])
 
 
+def _extents(mask: fx.Node | None, extents: tuple[sympy.Expr, ...]) -> tuple[sympy.Expr, ...]:
+    """In the mask's own terms: its sizes equal attention's, but their symbols may differ."""
+    own = ((1,) * 4 + (shape(mask) if mask else ()))[-4:]
+    return tuple(extent if size == 1 else size for size, extent in zip(own, extents, strict=True))
+
+
 def _describe(site: CanonicalSite, scale: float | None, target: Target | None) -> AttentionCall:
     batch, heads, q_len, head_dim = shape(site.q)
     _, kv_heads, kv_len, value_dim = shape(site.v)
-    if int(heads) % int(kv_heads):
+    if shape(site.k)[1] != kv_heads or int(heads) % int(kv_heads):
         raise NoMatch(f"{heads} query heads do not divide among {kv_heads} KV heads")
     known = [int(size) if size.is_Integer else None for size in (batch, q_len, kv_len)]
     return AttentionCall(

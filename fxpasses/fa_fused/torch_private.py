@@ -112,7 +112,8 @@ def run_fake(mode: Any, target: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 def is_training_graph(graph: fx.Graph) -> bool:
     """Whether this is the forward or the backward half of a graph that needs gradients."""
-    return any("partitioner_tag" in node.meta for node in graph.nodes)
+    names = (str(node.target) for node in graph.find_nodes(op="placeholder"))
+    return any(re.fullmatch(r"(primals|tangents)_\d+", name) for name in names)
 
 
 def sort_topologically(graph: fx.Graph) -> None:

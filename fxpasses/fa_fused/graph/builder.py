@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fa_fused import torch_private
-from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, expression, shape, value
+from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, expression, is_tensor, shape, value
 
 _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 
@@ -29,9 +29,8 @@ class Builder:
         self.anchor = graph.output_node()
         self._fake_mode = torch_private.fake_mode_of(graph)
         self._made: dict[tuple[Any, str], fx.Node] = {}
-        self._size_sources: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
-        for node in graph.find_nodes(op="placeholder"):
-            self.learn_sizes(node)
+        inputs = graph.find_nodes(op="placeholder")
+        self._size_inputs = [n for n in inputs if isinstance(n.meta.get("val"), torch.SymInt)]
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         key = (target, repr((args, kwargs)))
@@ -45,28 +44,48 @@ class Builder:
             self._made[key] = node
         return self._made[key]
 
-    def learn_sizes(self, node: fx.Node) -> None:
-        """Lets `size` read symbolic sizes from ``node``."""
-        held = node.meta.get("val")
-        if isinstance(held, torch.SymInt):
-            self._size_sources.setdefault(expression(held), (node, None))
-        elif isinstance(held, torch.Tensor):
-            for dim, size in enumerate(shape(node)):
-                self._size_sources.setdefault(size, (node, dim))
-
     def size(self, size: sympy.Expr) -> int | fx.Node:
-        if size.is_Integer:
-            return int(size)
-        if size in self._size_sources:
-            node, dim = self._size_sources[size]
-            return node if dim is None else self.call(aten.sym_size.int, node, dim)
+        """A size as an argument: from the graph's inputs if it can be, else from any tensor."""
+        found = self._from_inputs(size)
+        if found is not None:
+            return found
+        for node in filter(is_tensor, self.graph.nodes):
+            if size in shape(node):
+                return self.call(aten.sym_size.int, node, shape(node).index(size))
         if size.is_Add or size.is_Mul:
-            combine = functools.partial(self.call, operator.add if size.is_Add else operator.mul)
-            return functools.reduce(combine, map(self.size, size.args))
+            return self._combined(size, [self.size(part) for part in size.args])
         raise NoMatch(f"the size {size} is not available in the graph")
 
     def sizes(self, sizes: Sequence[sympy.Expr]) -> list[int | fx.Node]:
         return [self.size(sympy.sympify(size)) for size in sizes]
+
+    def _from_inputs(self, size: sympy.Expr) -> int | fx.Node | None:
+        if size.is_Integer:
+            return int(size)
+        if size.is_Symbol:
+            return next((node for node in self._size_inputs if expression(node) == size), None)
+        parts: list[Any] = [self._from_inputs(part) for part in size.args]
+        if (size.is_Add or size.is_Mul) and None not in parts:
+            return self._combined(size, parts)
+        return None
+
+    def _combined(self, size: sympy.Expr, parts: list[int | fx.Node]) -> int | fx.Node:
+        combine = functools.partial(self.call, operator.add if size.is_Add else operator.mul)
+        return functools.reduce(combine, parts)
+
+    def read_sizes_from_inputs(self) -> None:
+        """Asking a tensor for its size would count as a use of it, and keep it alive."""
+        for target in (aten.sym_size.int, aten.sym_numel.default):
+            for node in self.graph.find_nodes(op="call_function", target=target):
+                size = self._from_inputs(expression(node))
+                if size is None or node in self._made.values():
+                    continue
+                for user in list(node.users):
+                    arguments: Any = user.args, user.kwargs
+                    user.args, user.kwargs = fx.map_arg(
+                        arguments, functools.partial(_swapped, node, size)
+                    )
+                self.graph.erase_node(node)
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
         return self.call(operator.getitem, node, index)
@@ -112,3 +131,7 @@ class Builder:
 def significant_strides(node: fx.Node) -> list[sympy.Expr]:
     pairs = zip(shape(node), value(node).stride(), strict=True)
     return [sympy.expand(expression(stride)) for size, stride in pairs if size != 1]
+
+
+def _swapped(old: fx.Node, new: int | fx.Node, arg: fx.Node) -> int | fx.Node:
+    return new if arg is old else arg

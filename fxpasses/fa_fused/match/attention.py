@@ -36,7 +36,11 @@ def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
         node
         for node in graph.nodes
         if node.target is MARKER
-        or (node.target in torch_private.ATTENTION_OPS and node not in covered and _first_output(node))
+        or (
+            node.target in torch_private.ATTENTION_OPS
+            and node not in covered
+            and _first_output(node)
+        )
     ]
 
 
@@ -73,7 +77,9 @@ def check_attention(node: fx.Node, attention: Attention) -> None:
         raise NoMatch("q, k and v are not all [batch, heads, length, head size]")
     if 0 in q + k + v:
         raise NoMatch("an input is empty")
-    if not q[0] == k[0] == v[0] or k[1:3] != v[1:3] or shape(attention.out)[:3] != q[:3]:
+    # Sizes that must agree may still have different symbols, but a symbol never stands for 1.
+    agreeing = (q[0], k[0], v[0]), (k[1], v[1]), *zip(q[:3], shape(attention.out), strict=False)
+    if any(len({size == 1 for size in sizes}) > 1 for sizes in agreeing):
         raise NoMatch("q, k and v broadcast against each other")
     if node.target is torch_private.FLASH and attention.causal and q[2] != k[2]:
         raise NoMatch("the flash op aligns a causal mask to the last key, unlike SDPA")

@@ -169,7 +169,9 @@ class Evaluator:
         if name == "cumsum":
             dim = arguments(node)["dim"] % max(len(index), 1)
             step = self.integer(Element(source(node), _replaced(index, dim, sympy.Dummy())))
-            return step * (index[dim] + 1) if index and step is not None and step.is_Integer else None
+            return (
+                step * (index[dim] + 1) if index and step is not None and step.is_Integer else None
+            )
         if node.target is CONVERT:
             narrows = dtype(node).itemsize < dtype(source(node)).itemsize
             inner = self.argument(element, source(node))

@@ -170,8 +170,10 @@ class MaskProver(Evaluator):
     def _not_positive(self, term: sympy.Expr) -> Mask | None:
         slope = term.coeff(KEY)
         rest = sympy.expand(term - slope * KEY)
-        if term.is_Integer:
-            return _ALL if term <= 0 else _NOTHING
+        if self._never_negative(-term):
+            return _ALL
+        if self._never_negative(term - 1):
+            return _NOTHING
         if slope not in (1, -1) or self.axes_of(rest) - {BATCH, QUERY}:
             return None
         return Mask(ends=(1 - rest,)) if slope == 1 else Mask(firsts=(rest,))
@@ -196,7 +198,9 @@ class MaskProver(Evaluator):
         if op_name(node) != "cumsum" or not index or index[arguments(node)["dim"]] != KEY:
             return None
         counted = source(node)
-        counts_flags = dtype(source(counted) if counted.target is CONVERT else counted) == torch.bool
+        counts_flags = (
+            dtype(source(counted) if counted.target is CONVERT else counted) == torch.bool
+        )
         mirrored = Element(node, tuple(entry.subs(KEY, QUERY) for entry in index))
         is_square = self.extents[QUERY] == self.extents[KEY]
         plain = not any(entry.has(HEAD, QUERY) for entry in index)

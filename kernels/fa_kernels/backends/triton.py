@@ -53,6 +53,8 @@ class TritonBackend(AttentionBackend):
             return None
         if call.is_decode:
             return "decode is bound by reading its 16-bit K and V"
+        if call.head_dim > 128 or call.value_dim > 128:
+            return "above head size 128, the 8-bit kernel is slower"
         if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < 4096:
             return "the sequence is too short to repay quantizing Q, K and V"
         return None

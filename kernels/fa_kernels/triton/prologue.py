@@ -185,10 +185,10 @@ def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
     mean = tl.sum(tl.load(sums + channels, mask=has_chunk, other=0.0), 0) / tl.maximum(count, 1.0)
     x = tl.where(used[:, None], x.to(tl.float32) - mean[None, :], 0.0)
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
-    scale = _scale_for(tl.max(tl.max(tl.abs(_finite_or_zero(x)), 1), 0), DTYPE)
+    scale = _scale_for(tl.max(tl.abs(_finite_or_zero(x))), DTYPE)
     tl.store(codes + tl.arange(0, KEYS)[:, None] * PADDED + channels, _codes(x, scale, DTYPE))
     if DTYPE == tl.int8:
-        scale += tl.sum(tl.sum(x * 0.0, 1), 0)  # INT8 has no NaN, so the scale carries it
+        scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it
     tl.store(scale_slot, scale)
 
 
@@ -291,6 +291,14 @@ def quantize_keys_and_values(
             v.new_empty((batch, kv_heads, v_padded), dtype=torch.float32),
         )
     key_value_kernel[(batch * kv_heads * tiles, 1 if v is None else 2)](
-        *source, *k8, *(v8 or (None, None)), tiles, KEYS=keys, CHUNKS=TUNE["ch"], num_warps=TUNE["kw"], maxnreg=TUNE["kr"], **shape
+        *source,
+        *k8,
+        *(v8 or (None, None)),
+        tiles,
+        KEYS=keys,
+        CHUNKS=TUNE["ch"],
+        num_warps=TUNE["kw"],
+        maxnreg=TUNE["kr"],
+        **shape,
     )
     return k8, v8

@@ -1,0 +1,254 @@
+"""Time per layer of a transformers Llama of the 8B shape, with torchao PerRow FP8 linears.
+
+    python benchmarks/llama.py [--cases prefill:1x8192 decode:32x4096] [--layers 4]
+
+The variants lead from stock Inductor to fa_fused one step at a time, which splits the gain:
+
+    stock      the unmodified model under stock Inductor
+    causal     its attention hand-written with is_causal (in decode, with no mask): the mask
+    gqa        and with enable_gqa: the repeat. This is the fairer baseline.
+    unfused    the unmodified model under fa_fused, fuse_output_quant off: FP8, or our kernels
+    fa_fused   the unmodified model under fa_fused: the output quant
+
+Each case compiles in a process of its own, side by side, but only one at a time uses the GPU.
+The weights of one layer are several times the L2 cache, so nothing else needs rotating.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import functools
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import harness
+import torch
+import torch.nn.functional as F
+from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+from transformers import AttentionInterface, LlamaConfig, LlamaModel, StaticCache
+from transformers.models.llama.modeling_llama import repeat_kv
+
+import fa_fused
+
+CASES = [
+    *(f"prefill:1x{length}" for length in (128, 512, 2048, 8192, 32768)),
+    *("decode:1x128", "decode:1x4096", "decode:1x32768", "decode:32x4096"),
+]
+# name: (attention implementation, settings, or None for stock Inductor)
+VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
+    "stock": ("sdpa", None),
+    "causal": ("by_hand", None),
+    "gqa": ("by_hand_gqa", None),
+    "unfused": ("sdpa", {"fuse_output_quant": False}),
+    "fa_fused": ("sdpa", {}),
+}
+# Rounding differences grow through random FP8 layers, between any two variants. A wrong mask or
+# wrong heads give an error near 1.
+ERROR_LIMIT = 0.25
+
+
+def attention_by_hand(gqa: bool, module: Any, *tensors: Any, **_: Any) -> tuple[torch.Tensor, None]:
+    q, k, v = tensors[:3]
+    if not gqa:
+        k, v = (repeat_kv(x, module.num_key_value_groups) for x in (k, v))
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=gqa)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def build_model(layers: int) -> LlamaModel:
+    AttentionInterface.register("by_hand", functools.partial(attention_by_hand, False))
+    AttentionInterface.register("by_hand_gqa", functools.partial(attention_by_hand, True))
+    config = LlamaConfig(
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        num_hidden_layers=layers,
+        vocab_size=1024,
+        max_position_embeddings=1 << 17,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = LlamaModel(config).bfloat16().eval()
+    recipe = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), set_inductor_config=False
+    )
+    quantize_(model, recipe)
+    return model
+
+
+def with_attention(model: LlamaModel, implementation: str) -> LlamaModel:
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    twin.set_attn_implementation(implementation)
+    return twin
+
+
+def make_inputs(model: LlamaModel, case: str) -> tuple[dict[str, Any], Callable[[], None]]:
+    """The model's arguments, and what resets them. Decode fills the last slot of a full cache."""
+    phase, size = case.split(":")
+    batch, length = map(int, size.split("x"))
+    if phase == "prefill":
+        tokens = torch.randint(1024, (batch, length), device="cuda")
+        return {"input_ids": tokens, "use_cache": False}, lambda: None
+    cache = StaticCache(model.config, max_cache_len=length)
+    for layer in range(model.config.num_hidden_layers):
+        k, v = torch.randn(2, batch, 8, length - 1, 128, device="cuda", dtype=torch.bfloat16)
+        cache.update(k, v, layer)
+    lengths = [layer.cumulative_length for layer in cache.layers]
+    before = [count.clone() for count in lengths]
+    tokens = torch.randint(1024, (batch, 1), device="cuda")
+    arguments = {"input_ids": tokens, "past_key_values": cache, "use_cache": True}
+    return arguments, lambda: torch._foreach_copy_(lengths, before)
+
+
+def exclusively(compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """A backend whose result holds the GPU while it runs: Inductor autotunes in the first run."""
+
+    def compile_graph(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled = compiler(module, inputs)
+
+        def run(*args: Any) -> Any:
+            with gpu_lock:
+                result = compiled(*args)
+                if warming_up:
+                    torch.cuda.synchronize()
+                return result
+
+        return run
+
+    return compile_graph
+
+
+def peak_bytes(step: harness.Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
+    """By the wall clock and without CUDA graphs, so that the cost of launching counts."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(7):
+        for name, step in steps.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            torch.cuda.synchronize()
+            samples[name].append((time.perf_counter() - start) * 1e6 / calls)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+@torch.no_grad()
+def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
+    global warming_up
+    with gpu_lock:
+        model = build_model(layers)
+        arguments, reset = make_inputs(model, case)
+        torch.cuda.synchronize()
+
+    def run(compiled: Callable[..., Any]) -> torch.Tensor:
+        reset()
+        return compiled(**arguments).last_hidden_state
+
+    steps, warming_up = {}, True
+    torch.compiler.reset()
+    for name in variants:
+        implementation, settings = VARIANTS[name]
+        stock = torch._dynamo.lookup_backend("inductor")
+        compiler = stock if settings is None else fa_fused.backend(strict=True, **settings)
+        twin = with_attention(model, implementation)
+        compiled = torch.compile(twin, backend=exclusively(compiler), fullgraph=True, dynamic=False)
+        steps[name] = functools.partial(run, compiled)
+        steps[name]()
+    warming_up = False
+    all_compiled.wait()
+
+    with gpu_lock:
+        expected = steps["stock"]()
+        errors = {n: harness.checked_error(n, steps[n](), expected, ERROR_LIMIT) for n in steps}
+        peaks = {name: peak_bytes(step) for name, step in steps.items()}
+        replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds=5)
+        calls = int(20000 // replayed["stock"])
+        launched = launched_us(steps, min(calls, 20)) if calls else replayed
+        torch.cuda.empty_cache()
+    return {
+        "case": case,
+        "layers": layers,
+        "us_per_layer": {name: us / layers for name, us in replayed.items()},
+        "us_per_layer_without_cuda_graphs": {name: us / layers for name, us in launched.items()},
+        "peak_bytes": peaks,
+        "error": errors,
+    }
+
+
+def share(lock: Any, barrier: Any) -> None:
+    global gpu_lock, all_compiled
+    gpu_lock, all_compiled = lock, barrier
+
+
+def measure_or_release(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
+    try:
+        return measure(case, layers, variants)
+    except BaseException:
+        all_compiled.abort()  # or the other cases would wait for this one for ever
+        raise
+
+
+def report(results: list[dict[str, Any]], variants: list[str]) -> None:
+    rows = []
+    for result in results:
+        us, launched = result["us_per_layer"], result["us_per_layer_without_cuda_graphs"]
+        peaks = result["peak_bytes"]
+        rows.append(
+            [
+                result["case"],
+                *(f"{us[name]:.0f}" for name in variants),
+                f"{us['stock'] / us['fa_fused']:.2f}x",
+                f"{launched['stock'] / launched['fa_fused']:.2f}x",
+                f"{peaks['stock'] / 2**20:.1f} / {peaks['fa_fused'] / 2**20:.1f}",
+                f"{max(result['error'].values()):.3f}",
+            ]
+        )
+    header = ["us per layer", *variants, "gain", "without CUDA graphs", "peak MiB", "worst error"]
+    harness.print_table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases at a time")
+    parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
+    options = parser.parse_args()
+    harness.require_gpu()
+    variants = ["stock", "fa_fused"] if options.no_split else list(VARIANTS)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+    results: list[dict[str, Any]] = []
+    context = multiprocessing.get_context("spawn")
+    for first in range(0, len(options.cases), options.jobs):
+        cases = options.cases[first : first + options.jobs]
+        print("compiling", *cases, flush=True)
+        shared = context.RLock(), context.Barrier(len(cases))
+        with ProcessPoolExecutor(len(cases), context, share, shared) as pool:
+            runs = [pool.submit(measure_or_release, c, options.layers, variants) for c in cases]
+            errors = [run.exception() for run in runs]
+        for error in sorted(filter(None, errors), key=lambda error: not error.args):
+            raise error  # the cause, ahead of the broken barriers that it left
+        results += [run.result() for run in runs]
+    report(results, variants)
+    harness.save(options.json, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""The Triton kernels against float64, and against `reference`, which rounds as they do.
+
+Lengths are no multiples of a tile, and long enough for masked, unmasked and skipped tiles.
+"""
+
+import math
+
+import pytest
+import torch
+from support import numerics, programs, routes
+from support.compiling import DEVICE, random_qkv
+from support.routes import E4M3
+
+from fa_kernels.plan import decode_plan
+from fa_kernels.reference.quant import quantize
+from fa_kernels.scheme import QuantScheme
+
+PRECISIONS = {"16-bit": None, "fp8": E4M3, "int8": torch.int8}
+# A value on the edge between two codes may round either way, which is all that may differ.
+SAME_ROUNDING = 0.015
+
+
+def check(inputs, exact_mask=None, **options):
+    out = routes.run("triton", *inputs, **options).out
+    exact_mask = options.get("mask") if exact_mask is None else exact_mask
+    exact = numerics.exact_attention(*inputs, exact_mask, options.get("causal", False))
+    limit = numerics.FP8_ATTENTION if options.get("query_dtype") else numerics.MODEL_DTYPE
+    assert numerics.relative_error(out, exact) < limit
+    emulated = routes.run("reference", *inputs, **options).out
+    assert numerics.relative_error(out, emulated) < min(limit, SAME_ROUNDING)
+    return out
+
+
+def mask_options(kind, q_len, kv_len):
+    """The options for a kind of mask over two sequences, and the same as one plain mask."""
+    i = torch.arange(kv_len - q_len, kv_len, device=DEVICE)[:, None]
+    j = torch.arange(kv_len, device=DEVICE)
+    padding = (j >= torch.tensor([140, 0], device=DEVICE)[:, None])[:, None, None]
+    # A sink, a gap of whole tiles, and a window.
+    sparse = ((j <= i) & ((j < 3) | (j > i - 150)))[None, None]
+    if kind == "ranges":
+        bounds = torch.cat([i - 299, i + 1], 1).int()[None]
+        return {"bounds": bounds, "mask": padding}, padding & (j > i - 300) & (j <= i)
+    if kind == "bias":
+        noise = torch.randn(1, 2, q_len, kv_len, device=DEVICE).bfloat16()
+        mask = noise.where(j % 300 < 40, 0).where(sparse, -math.inf)
+    elif kind == "finfo.min":  # the first sequence's first query sees nothing, and averages V
+        visible = padding & sparse & ((i > i[0]) | ~padding.logical_not().any(-1, keepdim=True))
+        mask = torch.where(visible, 0, torch.finfo(torch.bfloat16).min).bfloat16()
+    else:
+        mask = {"keys": padding, "bool": sparse}[kind]
+    return {"mask": mask}, mask
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("q_len", "kv_len"), [(270, 270), (70, 200), (200, 70)])
+def test_causal_prefill(q_len, kv_len, precision):
+    inputs = random_qkv(1, 2, 1, q_len, kv_len, 64)
+    check(inputs, causal=True, query_dtype=PRECISIONS[precision])
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize("q_len", [1, 3, 70])
+@pytest.mark.parametrize("kind", ["ranges", "keys", "bool", "bias", "finfo.min"])
+def test_masks(kind, q_len, precision):
+    options, mask = mask_options(kind, q_len, 530)
+    check(random_qkv(2, 2, 1, q_len, 530), mask, query_dtype=PRECISIONS[precision], **options)
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize("q_len", [2, 20])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(32, 32), (64, 64), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128)],
+)
+def test_head_sizes(dim, value_dim, q_len, precision):
+    q, k, v = random_qkv(1, 2, 1, q_len, 260, dim, torch.float16 if dim == 96 else None)
+    check((q, k, v[..., :value_dim]), query_dtype=PRECISIONS[precision])
+
+
+@pytest.mark.parametrize("q_len", [1, 5, 17])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (64, 1)])
+def test_head_counts(heads, kv_heads, q_len):
+    check(random_qkv(1, heads, kv_heads, q_len, 30), causal=True)
+
+
+def test_sections_of_heads_with_a_remainder(monkeypatch):
+    monkeypatch.setattr("fa_kernels.triton.prefill._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
+    check(random_qkv(5, 2, 1, 70), causal=True)
+
+
+def odd_offset(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+LAYOUTS = {
+    "token-major": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "channels outermost": lambda x: x.mT.contiguous().mT,
+    "sliced": lambda x: torch.cat([x, x[..., :3]], -1)[..., :-3],
+    "odd offset": odd_offset,
+    "expanded": lambda x: x[:1].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize("q_len", [2, 20])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_give_what_a_dense_copy_gives(layout, q_len, precision):
+    inputs = [LAYOUTS[layout](x) for x in random_qkv(2, 2, 2, q_len, 50)]
+    options = {"query_dtype": PRECISIONS[precision]}
+    dense = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    out = routes.run("triton", *inputs, heads_first=True, **options).out
+    assert out.is_contiguous()
+    assert torch.equal(out, routes.run("triton", *dense, **options).out)
+
+
+@pytest.mark.parametrize("cache_dtype", [E4M3, torch.float8_e5m2])
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+def test_fp8_cache(precision, cache_dtype):
+    q, k, v = random_qkv(2, 4, 2, 1, 300, 64)
+    k_scale, v_scale = torch.rand(2, 2, device=DEVICE) + 0.5, torch.rand(1, 2, device=DEVICE)
+    k, v = k.to(cache_dtype), v.to(cache_dtype)
+    options = {"k_scale": k_scale, "v_scale": v_scale, "query_dtype": PRECISIONS[precision]}
+    out = routes.run("triton", q, k, v, **options).out
+    real = k.float() * k_scale[..., None, None], v.float() * v_scale[..., None, None]
+    limit = numerics.FP8_OUTPUT if precision == "fp8" else numerics.MODEL_DTYPE
+    assert numerics.relative_error(out, numerics.exact_attention(q, *real)) < limit
+
+
+@pytest.mark.parametrize(
+    ("batch", "q_len", "kv_len"), [(2, 20, 50), (2, 3, 50), (2, 3, 300), (1, 1, 300)]
+)
+@pytest.mark.parametrize(
+    "scheme",
+    ["static", "tensor", "token", *(f"group group_size={size}" for size in (16, 48, 72))],
+)
+def test_fused_quant_equals_a_separate_one(scheme, batch, q_len, kv_len):
+    """In the epilogue, the merge or the light pass, for a head size that is no power of two."""
+    inputs = random_qkv(batch, 3, 1, q_len, kv_len, 48)
+    assert (decode_plan(routes.describe(*inputs)).splits > 1) == (kv_len == 300)
+    scale = torch.tensor([0.002], device=DEVICE) if scheme == "static" else None
+    codes, scales = routes.run("triton", *inputs, quant=scheme, out_scale=scale)
+    plain = routes.run("triton", *inputs).out.transpose(1, 2).flatten(2)
+    expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), scale)
+    torch.testing.assert_close(scales, expected_scales, rtol=2**-7, atol=0)
+    # The two may sum in different orders, and so differ in the last bit of a few values.
+    assert (codes.transpose(1, 2).flatten(2).float() != expected.float()).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("operand", [0, 1, 2])
+def test_a_non_finite_input_shows_in_its_own_head_only(operand, poison, precision):
+    inputs = random_qkv(1, 2, 2, 20, 150)
+    inputs[operand][0, 1, 7, 3] = poison
+    out = routes.run("triton", *inputs, query_dtype=PRECISIONS[precision]).out
+    assert out[0, 0].isfinite().all()
+    assert not out[0, 1].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_long_prefill(dim, precision):
+    check(random_qkv(2, 8, 2, 3000, 3000, dim), causal=True, query_dtype=PRECISIONS[precision])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", [None, "token"])
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_torch_kernels(heads_first, quant):
+    backend = "cudnn" if torch.cuda.get_device_capability()[0] in (9, 10) else "flash"
+    inputs = random_qkv(2, 8, 2, 300, 400, 64)
+    out, scales = routes.run(backend, *inputs, heads_first and not quant, causal=True, quant=quant)
+    assert out.is_contiguous() == (heads_first and not quant)
+    out = out.transpose(1, 2).flatten(2)
+    exact = numerics.exact_attention(*inputs, causal=True).transpose(1, 2).flatten(2)
+    error = numerics.relative_error(programs.dequantized(out, scales) if quant else out, exact)
+    assert error < (numerics.FP8_OUTPUT if quant else numerics.MODEL_DTYPE)

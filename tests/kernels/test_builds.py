@@ -1,0 +1,58 @@
+"""Every kernel compiles for real GPUs, and fits them, on a machine that has none."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fa_kernels
+from fa_kernels.target import NAMED_TARGETS
+
+
+def build(target, *calls):
+    """In a new process, because this one may have put Triton into interpreter mode."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, "-m", "support.build_kernels", target, json.dumps(calls)],
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    built = json.loads(result.stdout.splitlines()[-1])
+    for kernel in (kernel for call in built for kernel in call):
+        assert kernel["shared"] <= NAMED_TARGETS[target].shared_memory, kernel
+    return [{kernel["name"]: kernel for kernel in call} for call in built]
+
+
+def test_every_kernel_builds_for_sm90():
+    calls = build(
+        "sm90",
+        {"q_len": 1024, "dim": 128, "fp8": True, "quant": "token"},
+        {"q_len": 1024, "dim": 128, "mask": "keys", "quant": "static"},
+        {"q_len": 1, "dim": 128, "mask": "keys", "quant": "group group_size=128"},
+        {"q_len": 4, "dim": 64, "fp8": True, "cache": True, "quant": "tensor"},
+        {"q_len": 1024, "dim": 256, "mask": "bias"},
+    )
+    sources = Path(fa_kernels.__file__).parent.glob("triton/*.py")
+    kernels = {
+        name for path in sources for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
+    }
+    assert {name for call in calls for name in call} == kernels
+    fp8, model_dtype, decode = calls[0]["prefill_kernel"], calls[1]["prefill_kernel"], calls[2]
+    assert (fp8["mma"], fp8["spills"]) == (["QGMMA"], 0)
+    assert (model_dtype["mma"], model_dtype["spills"]) == (["HGMMA"], 0)
+    assert (decode["decode_kernel"]["mma"], decode["decode_kernel"]["spills"]) == (["HMMA"], 0)
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])
+def test_the_largest_tiles_fit_other_gpus(target):
+    calls = [{"q_len": 1024, "dim": 256, "mask": "bias"}, {"q_len": 16, "dim": 256, "mask": "bias"}]
+    if NAMED_TARGETS[target].has_fp8:
+        calls.append({"q_len": 1024, "dim": 128, "fp8": True, "quant": "static"})
+    assert all(build(target, *calls))

@@ -1,0 +1,71 @@
+"""`supports` and `use`: which route a call gets, and the reason when it gets less."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from fa_kernels.call import AttentionCall
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.selection import Policy, select
+from fa_kernels.target import NAMED_TARGETS, Target
+
+BF16, E4M3, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
+LONG_PREFILL = AttentionCall(
+    target=NAMED_TARGETS["sm90"],
+    dtype=BF16,
+    batch=1,
+    heads=32,
+    kv_heads=8,
+    q_len=8192,
+    kv_len=8192,
+    head_dim=128,
+    value_dim=128,
+    scale=0.1,
+    query_dtype=BF16,
+    kv_dtype=BF16,
+    causal=True,
+    output_quant=QuantScheme("token"),
+)
+SHORT, DECODE = {"q_len": 128, "kv_len": 128}, {"q_len": 1, "causal": False}
+ALWAYS = {"fp8_attention": "always"}
+SM80 = {"target": NAMED_TARGETS["sm80"]}
+
+# changes to the call, settings, consent: backend, query dtype, choice, fallback
+ROUTES = [
+    ({}, {}, True, "triton", E4M3, None, None),
+    ({"q_len": None, "kv_len": None}, {}, True, "triton", E4M3, None, None),
+    ({}, {}, False, "cudnn", BF16, "neither the output nor the cache", None),
+    ({}, ALWAYS, False, "triton", E4M3, None, None),
+    ({}, {"fp8_attention": "never"}, True, "cudnn", BF16, "'never'", None),
+    ({}, {"qk_format": "int8"}, True, "triton", INT8, None, None),
+    (SHORT, {}, True, "cudnn", BF16, "too short", None),
+    (SHORT, ALWAYS, True, "triton", E4M3, None, None),
+    (SHORT, {"attention_backend": "reference"}, True, "reference", E4M3, None, None),
+    (SHORT | {"mask_kind": "keys"}, {}, True, "triton", BF16, "too short", None),
+    ({"head_dim": 256, "value_dim": 256}, {}, True, "cudnn", BF16, "head size", None),
+    (DECODE, {}, True, "triton", BF16, "bound by reading", None),
+    (DECODE, ALWAYS | {"qk_format": "int8"}, True, "triton", E4M3, None, None),
+    (DECODE | {"kv_dtype": E4M3}, {}, True, "triton", E4M3, None, None),
+    ({}, {"attention_backend": "cudnn"}, True, "cudnn", BF16, None, "no 8-bit operands"),
+    ({}, {"attention_backend": "trtllm"}, True, "triton", E4M3, None, "trtllm backend cannot"),
+    (SM80, ALWAYS, True, "flash", BF16, None, "sm80 has no FP8"),
+    ({"target": Target(75, 40, 65536)}, {}, True, None, BF16, None, "older than sm80"),
+    ({"target": None}, ALWAYS, True, None, BF16, None, "not on an NVIDIA GPU"),
+    ({"head_dim": 512}, {}, True, None, BF16, None, "head size 512"),
+]
+
+
+@pytest.mark.parametrize("row", ROUTES, ids=lambda row: f"{row[0]} {row[1]} {row[2]}")
+def test_route(row):
+    changes, settings, consents, backend, query_dtype, choice, fallback = row
+    route = select(dataclasses.replace(LONG_PREFILL, **changes), Policy(**settings), consents)
+    assert (route.backend, route.call.query_dtype) == (backend, query_dtype)
+    for wanted, reasons in ((choice, route.choices), (fallback, route.fallbacks)):
+        assert wanted in "; ".join(reasons) if wanted else not reasons
+
+
+def test_without_fp8_instructions_the_quant_and_the_cache_stay_in_the_graph():
+    call = dataclasses.replace(LONG_PREFILL, **SM80, **DECODE, kv_dtype=E4M3)
+    route = select(call, Policy(), consents=True)
+    assert (route.backend, route.call.kv_dtype, route.call.output_quant) == ("triton", BF16, None)

@@ -1,0 +1,41 @@
+"""Builds the kernels of some calls for one GPU and prints their resources. Run as a module."""
+
+import json
+import sys
+
+import torch
+
+from fa_kernels.target import NAMED_TARGETS
+from support import offline, routes
+
+
+def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, kv_len=1024):
+    q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
+    k = torch.zeros(1, 8, kv_len, dim, dtype=routes.E4M3 if cache else torch.bfloat16)
+    options = {"target": NAMED_TARGETS[target], "quant": quant, "causal": not mask and q_len > 1}
+    if fp8:
+        options["query_dtype"] = torch.int8 if fp8 == "int8" else routes.E4M3
+    if mask:
+        rows = 1 if mask == "keys" else q_len
+        dtype = torch.bfloat16 if mask == "bias" else torch.bool
+        options["mask"] = torch.zeros(1, 1, rows, kv_len, dtype=dtype)
+    if cache:
+        options["k_scale"] = options["v_scale"] = torch.ones(1, 1)
+    if quant == "static":
+        options["out_scale"] = torch.ones(1)
+    with offline.building_for(NAMED_TARGETS[target].capability) as built:
+        routes.run("triton", q, k, k, **options)
+    return [
+        {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "spills": offline.registers_and_spills(kernel)[1],
+            "mma": [name for name in ("QGMMA", "HGMMA", "HMMA") if name in sass],
+        }
+        for kernel in built
+        for sass in [offline.cuobjdump(kernel, "-sass") if target == "sm90" else ""]
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps([build(sys.argv[1], **call) for call in json.loads(sys.argv[2])]))

@@ -1,0 +1,49 @@
+"""Calls one backend directly, as the attention op would."""
+
+import torch
+
+from fa_kernels import ops
+from fa_kernels.backends import BACKENDS
+from fa_kernels.call import AttentionCall, AttentionInputs, mask_kind_of
+from fa_kernels.plan import prefill_tiling
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.target import NAMED_TARGETS, target_of
+
+E4M3 = torch.float8_e4m3fn
+
+
+def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None, **more):
+    mask, target = more.get("mask"), more.get("target") or target_of(q.device)
+    return AttentionCall(
+        target=target or NAMED_TARGETS["sm90"],
+        dtype=q.dtype,
+        batch=q.shape[0],
+        heads=q.shape[1],
+        kv_heads=k.shape[1],
+        q_len=q.shape[2],
+        kv_len=k.shape[2],
+        head_dim=q.shape[3],
+        value_dim=v.shape[3],
+        scale=scale or q.shape[3] ** -0.5,
+        query_dtype=query_dtype or q.dtype,
+        kv_dtype=k.dtype,
+        causal=causal,
+        bounded=more.get("bounds") is not None,
+        mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
+        output_quant=QuantScheme.parse(quant) if quant else None,
+    )
+
+
+def run(backend, q, k, v, heads_first=False, **options):
+    """Options are those of `describe`, and the optional tensors of `AttentionInputs`."""
+    call = describe(q, k, v, **options)
+    tensors = {name: options[name] for name in AttentionInputs._fields if name in options}
+    if (bounds := tensors.get("bounds")) is not None:
+        tensors["span"] = torch.stack([bounds[..., 0].amin(1), bounds[..., 1].amax(1)], 1)
+    if (mask := tensors.get("mask")) is not None:
+        summarize = ops.SUMMARIZE_MASK
+        if backend == "triton":
+            from fa_kernels.triton.mask_summary import summarize_mask as summarize
+        tiling = prefill_tiling(call)
+        tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
+    return BACKENDS[backend].run(call, AttentionInputs(q, k, v, **tensors), heads_first)
