@@ -1,6 +1,6 @@
 """Time per layer of a transformers Llama of the 8B shape, with torchao PerRow FP8 linears.
 
-    python benchmarks/llama.py [--cases prefill:1x8192 decode:32x4096] [--layers 4]
+    python benchmarks/llama.py [--cases prefill:1x8192 decode:32x4096] [--layers 2]
 
 The variants lead from stock Inductor to fa_fused one step at a time, which splits the gain:
 
@@ -10,7 +10,7 @@ The variants lead from stock Inductor to fa_fused one step at a time, which spli
     unfused    the unmodified model under fa_fused, fuse_output_quant off: FP8, or our kernels
     fa_fused   the unmodified model under fa_fused: the output quant
 
-Each case compiles in a process of its own, side by side, but only one at a time uses the GPU.
+Each case compiles in a process of its own, side by side, and then they are timed in turn.
 The weights of one layer are several times the L2 cache, so nothing else needs rotating.
 """
 
@@ -108,24 +108,6 @@ def make_inputs(model: LlamaModel, case: str) -> tuple[dict[str, Any], Callable[
     return arguments, lambda: torch._foreach_copy_(lengths, before)
 
 
-def exclusively(compiler: Callable[..., Any]) -> Callable[..., Any]:
-    """A backend whose result holds the GPU while it runs: Inductor autotunes in the first run."""
-
-    def compile_graph(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        compiled = compiler(module, inputs)
-
-        def run(*args: Any) -> Any:
-            with gpu_lock:
-                result = compiled(*args)
-                if warming_up:
-                    torch.cuda.synchronize()
-                return result
-
-        return run
-
-    return compile_graph
-
-
 def peak_bytes(step: harness.Step) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -149,27 +131,24 @@ def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
 
 @torch.no_grad()
 def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
-    global warming_up
-    with gpu_lock:
-        model = build_model(layers)
-        arguments, reset = make_inputs(model, case)
-        torch.cuda.synchronize()
+    started = time.perf_counter()
+    model = build_model(layers)
+    arguments, reset = make_inputs(model, case)
 
     def run(compiled: Callable[..., Any]) -> torch.Tensor:
         reset()
         return compiled(**arguments).last_hidden_state
 
-    steps, warming_up = {}, True
-    torch.compiler.reset()
+    steps = {}
     for name in variants:
         implementation, settings = VARIANTS[name]
-        stock = torch._dynamo.lookup_backend("inductor")
-        compiler = stock if settings is None else fa_fused.backend(strict=True, **settings)
+        backend = "inductor" if settings is None else fa_fused.backend(strict=True, **settings)
         twin = with_attention(model, implementation)
-        compiled = torch.compile(twin, backend=exclusively(compiler), fullgraph=True, dynamic=False)
+        compiled = torch.compile(twin, backend=backend, fullgraph=True, dynamic=False)
         steps[name] = functools.partial(run, compiled)
         steps[name]()
-    warming_up = False
+        print(f"{time.perf_counter() - started:4.0f} s: compiled {case} {name}", flush=True)
+    torch.cuda.synchronize()
     all_compiled.wait()
 
     with gpu_lock:
@@ -180,6 +159,7 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         calls = int(20000 // replayed["stock"])
         launched = launched_us(steps, min(calls, 20)) if calls else replayed
         torch.cuda.empty_cache()
+    print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
         "case": case,
         "layers": layers,
@@ -225,7 +205,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases at a time")
     parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
@@ -238,8 +218,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     for first in range(0, len(options.cases), options.jobs):
         cases = options.cases[first : first + options.jobs]
-        print("compiling", *cases, flush=True)
-        shared = context.RLock(), context.Barrier(len(cases))
+        shared = context.Lock(), context.Barrier(len(cases))
         with ProcessPoolExecutor(len(cases), context, share, shared) as pool:
             runs = [pool.submit(measure_or_release, c, options.layers, variants) for c in cases]
             errors = [run.exception() for run in runs]

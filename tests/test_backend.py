@@ -1,5 +1,6 @@
 """The public entry points, through the whole of Inductor."""
 
+import contextlib
 import copy
 import json
 import os
@@ -264,3 +265,25 @@ def test_fresh_processes_share_a_cache_and_follow_the_setting(tmp_path):
     assert ["float8_e4m3fn" in report for report in reports] == [False, True, True, False]
     assert (reports[0], reports[1]) == (reports[3], reports[2])
     assert outputs[0] == outputs[3] != outputs[1] == outputs[2]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_kernel_that_fails_to_build_is_replaced(strict, monkeypatch, caplog):
+    from triton.runtime.errors import OutOfResources
+
+    from fa_kernels import ops
+    from fa_kernels.backends import BACKENDS
+
+    def fail(*_):
+        raise OutOfResources(2, 1, "shared memory")
+
+    monkeypatch.setattr(BACKENDS["triton"], "run", fail)
+    monkeypatch.setattr(ops, "_unbuildable", set())
+    options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
+    for q_len in (40, 50):
+        inputs = random_qkv(q_len=q_len)
+        with pytest.raises(OutOfResources) if strict else contextlib.nullcontext():
+            out, _ = ops.ATTENTION(*inputs, *[None] * 8, **options)
+            exact = numerics.exact_attention(*inputs, scale=0.2)
+            assert numerics.relative_error(out, exact) < numerics.MODEL_DTYPE
+    assert caplog.text.count("failed to build") == (not strict)

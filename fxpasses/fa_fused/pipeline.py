@@ -95,7 +95,8 @@ class _Fuser:
         if route.backend is None:
             raise NoMatch("; ".join(route.fallbacks))
 
-        for old, new in replacements(self.builder, site, route, emulate).items():
+        swaps = replacements(self.builder, site, route, emulate, self._settings.strict)
+        for old, new in swaps.items():
             old.replace_all_uses_with(new)
         return Site(
             layer,

@@ -32,7 +32,7 @@ class CanonicalSite:
 
 
 def replacements(
-    builder: Builder, site: CanonicalSite, route: Route, emulate: str | None
+    builder: Builder, site: CanonicalSite, route: Route, emulate: str | None, strict: bool
 ) -> dict[fx.Node, fx.Node]:
     """Only adds nodes: until the caller swaps them in, the graph computes what it did."""
     call = route.call
@@ -58,6 +58,7 @@ def replacements(
         output_quant=str(quant.scheme) if quant else None,
         heads_first=quant is None and _is_heads_first(site.out),
         emulate=emulate,
+        strict=strict,
     )
     out = builder.item(node, 0)
     if quant is None:

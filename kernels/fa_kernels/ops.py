@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import logging
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 
 from fa_kernels.backends import BACKENDS
 from fa_kernels.backends.reference import finished
+from fa_kernels.backends.triton import is_build_failure
 from fa_kernels.call import (
     AttentionCall,
     AttentionInputs,
@@ -20,6 +24,8 @@ from fa_kernels.reference import mask as reference_mask
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
 
+_unbuildable: set[Hashable] = set()
+
 # Registered through `Library`: a call costs a few microseconds less than through `custom_op`.
 _library = torch.library.Library("fa_fused", "FRAGMENT")
 
@@ -27,7 +33,8 @@ _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
     " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale, *,"
     " float scale, str backend, ScalarType query_dtype, bool causal=False,"
-    " str? output_quant=None, bool heads_first=False, str? emulate=None) -> (Tensor, Tensor)",
+    " str? output_quant=None, bool heads_first=False, str? emulate=None,"
+    " bool strict=False) -> (Tensor, Tensor)",
     tags=(torch.Tag.needs_fixed_stride_order,),
 )
 _library.define(
@@ -45,6 +52,7 @@ def _attention(
     output_quant: str | None = None,
     heads_first: bool = False,
     emulate: str | None = None,
+    strict: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
     inputs = AttentionInputs(*tensors)
@@ -71,7 +79,25 @@ def _attention(
     )
     if 0 in (batch, q_len, kv_len):
         return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
-    return BACKENDS["reference" if emulate else backend].run(call, inputs, heads_first)
+    if emulate or (_unbuildable and _kind(backend, call) in _unbuildable):
+        backend = "reference"
+    try:
+        return BACKENDS[backend].run(call, inputs, heads_first)
+    except Exception as error:
+        if strict or backend == "reference" or not is_build_failure(error):
+            raise
+        _unbuildable.add(_kind(backend, call))
+        logging.getLogger("fa_fused").warning(
+            "fa_fused: a kernel failed to build, so this attention runs through the slow reference"
+            " backend; skip_layers gives it back to Inductor. %s: %.300s",
+            type(error).__name__,
+            error,
+        )
+        return BACKENDS["reference"].run(call, inputs, heads_first)
+
+
+def _kind(backend: str, call: AttentionCall) -> Hashable:
+    return backend, call.is_decode, dataclasses.replace(call, batch=None, q_len=None, kv_len=None)
 
 
 def _attention_shapes(

@@ -114,8 +114,9 @@ def test_layouts_give_what_a_dense_copy_gives(layout, q_len, precision):
     assert torch.equal(out, routes.run("triton", *dense, **options).out)
 
 
-@pytest.mark.parametrize("cache_dtype", [E4M3, torch.float8_e5m2])
-@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize(
+    ("precision", "cache_dtype"), [("16-bit", E4M3), ("fp8", E4M3), ("16-bit", torch.float8_e5m2)]
+)
 def test_fp8_cache(precision, cache_dtype):
     q, k, v = random_qkv(2, 4, 2, 1, 300, 64)
     k_scale, v_scale = torch.rand(2, 2, device=DEVICE) + 0.5, torch.rand(1, 2, device=DEVICE)

@@ -62,7 +62,7 @@ MASKS = {
     "unsorted ids": (lambda i, j, d: d["ids"][i] == d["ids"][j], "dense"),
     "length by head": (lambda i, j, d: j <= d["ids"][:4, None, None] * 9 + i, "dense"),
     "causal with one hole": (lambda i, j, d: (j <= i) & ((i != 30) | (j != 3)), "causal + dense"),
-    "wrapping int8": (lambda i, j, d: (j * 5).to(torch.int8) <= i, "dense"),
+    "wrapping int8": (lambda i, j, d: (j + d["offset"] + 110).to(torch.int8) <= i, "dense"),
     "input": (lambda i, j, d: d["dense"], "dense"),
     "input, transposed": (lambda i, j, d: d["dense"].mT, "dense"),
     "slice of a buffer": (lambda i, j, d: d["buffer"][3 : 3 + len(i), : len(j)], "dense"),

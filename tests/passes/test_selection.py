@@ -47,6 +47,7 @@ ROUTES = [
     (DECODE, {}, True, "triton", BF16, "bound by reading", None),
     (DECODE, ALWAYS | {"qk_format": "int8"}, True, "triton", E4M3, None, None),
     (DECODE | {"kv_dtype": E4M3}, {}, True, "triton", E4M3, None, None),
+    (DECODE | {"kv_dtype": torch.float8_e5m2}, {}, True, "triton", BF16, None, "an e4m3 cache"),
     ({}, {"attention_backend": "cudnn"}, True, "cudnn", BF16, None, "no 8-bit operands"),
     ({}, {"attention_backend": "trtllm"}, True, "triton", E4M3, None, "trtllm backend cannot"),
     (SM80, ALWAYS, True, "flash", BF16, None, "sm80 has no FP8"),

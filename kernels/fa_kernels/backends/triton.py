@@ -42,10 +42,19 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
     return None
 
 
+def is_build_failure(error: Exception) -> bool:
+    """Whether Triton could not compile a kernel, or fit it on this GPU."""
+    from triton.errors import TritonError
+
+    return isinstance(error, TritonError) or "PassManager::run failed" in str(error)
+
+
 class TritonBackend(AttentionBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
         if call.has_fp8_cache and not call.is_decode:
             return "only decode reads an FP8 cache directly"
+        if call.kv_dtype == torch.float8_e5m2 and call.quantizes_query:
+            return "an FP8 query needs an e4m3 cache"
         return unsupported_by_gpu_kernels(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:

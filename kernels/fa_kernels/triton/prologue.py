@@ -29,7 +29,6 @@ from fa_kernels.triton.launch import broadcast_strides
 
 ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
 _STAT_CHUNKS = 16
-TUNE = dict(qp=3, qs=2, sw=8, sk=8192, kw=8, kr=128, ch=16)
 
 
 class Quantized(NamedTuple):
@@ -248,9 +247,9 @@ def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantize
     )
     rows = 32 if dim > ROTATION_BLOCK.value else 64
     blocks = result.scales.numel() // rows
-    query_kernel[(min(blocks, TUNE["qp"] * call.target.multiprocessors),)](
+    query_kernel[(min(blocks, 2 * call.target.multiprocessors),)](
         q, broadcast_strides(q, 4)[:3], *result, q_len, blocks,
-        HEADS=heads, DIM=dim, PADDED=shape[3], ROWS=rows, TILE_ROWS=tile_rows, num_stages=TUNE["qs"],
+        HEADS=heads, DIM=dim, PADDED=shape[3], ROWS=rows, TILE_ROWS=tile_rows, num_stages=3,
     )  # fmt: skip
     return result
 
@@ -264,7 +263,7 @@ def quantize_keys_and_values(
     keys = prefill_tiling(call).keys
     tiles = ceil_div(kv_len, keys)
     padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
-    chunks = min(tiles, TUNE["ch"])
+    chunks = min(tiles, _STAT_CHUNKS)
     stats = k.new_empty((batch, kv_heads, chunks, padded + v_padded + 16), dtype=torch.float32)
     source = (
         k, broadcast_strides(k, 4)[:3], v, broadcast_strides(v, 4)[:3],
@@ -277,7 +276,7 @@ def quantize_keys_and_values(
         "V_PADDED": v_padded,
     }  # fmt: skip
     statistics_kernel[(batch * kv_heads * chunks,)](
-        *source, KEYS=min(128, TUNE["sk"] // max(padded, v_padded)), num_warps=TUNE["sw"], **shape
+        *source, KEYS=min(128, 4096 // max(padded, v_padded)), **shape
     )
 
     k8 = Quantized(
@@ -296,9 +295,8 @@ def quantize_keys_and_values(
         *(v8 or (None, None)),
         tiles,
         KEYS=keys,
-        CHUNKS=TUNE["ch"],
-        num_warps=TUNE["kw"],
-        maxnreg=TUNE["kr"],
+        CHUNKS=_STAT_CHUNKS,
+        num_warps=4 if max(padded, v_padded) <= 128 else 8,
         **shape,
     )
     return k8, v8
