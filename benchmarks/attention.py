@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
 import torch.nn.functional as F
 
+import harness
 from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.target import target_of

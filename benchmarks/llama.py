@@ -28,7 +28,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
 import torch.nn.functional as F
 from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
@@ -36,6 +35,7 @@ from transformers import AttentionInterface, LlamaConfig, LlamaModel, StaticCach
 from transformers.models.llama.modeling_llama import repeat_kv
 
 import fa_fused
+import harness
 
 CASES = [
     *(f"prefill:1x{length}" for length in (128, 512, 2048, 8192, 32768)),

@@ -13,7 +13,7 @@ if not HAS_GPU:
 
     correct_interpreter()
 
-# pytest gives a handler to each logger that does not propagate, which would turn on torch's tracing.
+# pytest gives a handler to each logger that does not propagate, which turns on torch's tracing.
 logging.getLogger("torch.__trace").propagate = logging.getLogger("torch.__trace").disabled = True
 
 if "PYTEST_XDIST_WORKER" in os.environ:

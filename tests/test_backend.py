@@ -10,15 +10,15 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import numerics, programs
-from support.compiling import DEVICE, random_qkv
-from support.programs import E4M3, attend, dequantized, repeat_kv
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import fa_fused
 from fa_fused import pipeline
+from support import numerics, programs
+from support.compiling import DEVICE, random_qkv
+from support.programs import E4M3, attend, dequantized, repeat_kv
 
 PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 

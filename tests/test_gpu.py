@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+
+import fa_fused
 from support import numerics, programs, routes
 from support.compiling import random_qkv
 from support.programs import E4M3, attend, dequantized
-
-import fa_fused
 
 pytestmark = pytest.mark.gpu
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import numerics
-from support.compiling import DEVICE, explain, explain_on_cpu
 
 import fa_fused
+from support import numerics
+from support.compiling import DEVICE, explain, explain_on_cpu
 
 transformers = pytest.importorskip("transformers")
 ao = pytest.importorskip("torchao.quantization")

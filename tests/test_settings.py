@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support.compiling import explain, random_qkv
-from support.programs import attend
 
 import fa_fused
 from fa_fused import config
+from support.compiling import explain, random_qkv
+from support.programs import attend
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from fa_kernels.call import (
 )
 from fa_kernels.plan import summary_size
 from fa_kernels.reference import mask as reference_mask
+from fa_kernels.replay import replayed
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
 
@@ -53,8 +54,25 @@ def _attention(
     heads_first: bool = False,
     emulate: str | None = None,
     strict: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> Sequence[Tensor]:
     """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
+    options = scale, backend, query_dtype, causal, output_quant, heads_first, emulate, strict
+    if backend == "triton":
+        return replayed(_plan_and_run, tensors, *options)
+    return _plan_and_run(tensors, *options)
+
+
+def _plan_and_run(
+    tensors: Sequence[Any],
+    scale: float,
+    backend: str,
+    query_dtype: torch.dtype,
+    causal: bool,
+    output_quant: str | None,
+    heads_first: bool,
+    emulate: str | None,
+    strict: bool,
+) -> Sequence[Tensor]:
     inputs = AttentionInputs(*tensors)
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     batch, heads, q_len, head_dim = q.shape

@@ -73,7 +73,11 @@ def prefill_tiling(call: AttentionCall) -> Tiling:
     dim = padded_dim(max(call.head_dim, call.value_dim))
     if _target(call).capability != 90:
         return _PORTABLE_PREFILL[dim > 128]
-    return _HOPPER_PREFILL[call.quantizes_query, max(dim, 64)]
+    tiling = _HOPPER_PREFILL[call.quantizes_query, max(dim, 64)]
+    if call.mask_kind in ("bool", "bias"):
+        # The mask's tiles need room too, and two blocks should still fit.
+        return dataclasses.replace(tiling, stages=2, registers=None)
+    return tiling
 
 
 def decode_plan(call: AttentionCall) -> DecodePlan:

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+
+from fa_kernels import plan, replay
 from support import routes
 from support.compiling import DEVICE
 from support.routes import E4M3
-
-from fa_kernels import plan
 
 DIM = 64
 
@@ -27,6 +27,7 @@ def attend(request, monkeypatch):
     backend, precision, shape = request.param.split("-")
     if shape == "unsplit":
         monkeypatch.setattr(plan, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(replay, "_recordings", {})
 
     def run(logits, values, strength=1.0, scale=1.0, batch=1, **options):
         logits, values = (torch.as_tensor(x, device=DEVICE).float() for x in (logits, values))

@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from support.compiling import DEVICE
 
 from fa_kernels.reference import mask as reference
 from fa_kernels.triton import mask_summary
+from support.compiling import DEVICE
 
 
 def meaningful(tiles, key_tiles):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from support.compiling import DEVICE
 
 from fa_kernels.reference import quant as reference
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.attention import quantized_output
+from support.compiling import DEVICE
 
 DYNAMIC = ["tensor", "token", "group group_size=8"]
 

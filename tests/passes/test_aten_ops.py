@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import numerics
-from support.compiling import random_qkv
-from support.programs import per_token, repeat_kv
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fa_fused
 from fa_fused.graph.render import render
+from support import numerics
+from support.compiling import random_qkv
+from support.programs import per_token, repeat_kv
 
 aten = torch.ops.aten
 OPS = {

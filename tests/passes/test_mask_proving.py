@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import numerics
 from support.compiling import DEVICE, explain, random_qkv
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import numerics, programs
 from support.compiling import DEVICE, explain, random_qkv
 from support.programs import E4M3, attend, dequantized, to_fp8

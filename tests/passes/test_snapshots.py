@@ -6,6 +6,7 @@ To update them: EXPECTTEST_ACCEPT=1 pytest tests/passes/test_snapshots.py
 
 import torch
 from expecttest import assert_expected_inline
+
 from support import numerics, programs
 from support.compiling import explain_on_cpu, random_qkv
 from support.programs import attend, dequantized, repeat_kv

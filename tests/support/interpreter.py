@@ -1,4 +1,4 @@
-"""Corrects Triton's interpreter where it differs from a GPU: narrow floats, and fused multiply-add."""
+"""Corrects Triton's interpreter where it differs from a GPU: narrow floats, and FMA."""
 
 import numpy as np
 import torch

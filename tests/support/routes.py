@@ -4,7 +4,7 @@ import torch
 
 from fa_kernels import ops
 from fa_kernels.backends import BACKENDS
-from fa_kernels.call import AttentionCall, AttentionInputs, mask_kind_of
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
@@ -46,4 +46,20 @@ def run(backend, q, k, v, heads_first=False, **options):
             from fa_kernels.triton.mask_summary import summarize_mask as summarize
         tiling = prefill_tiling(call)
         tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
-    return BACKENDS[backend].run(call, AttentionInputs(q, k, v, **tensors), heads_first)
+    inputs = AttentionInputs(q, k, v, **tensors)
+    if not q.is_cuda:
+        return BACKENDS[backend].run(call, inputs, heads_first)
+
+    # On a GPU the first call of a kind records its launches, and the second replays them.
+    settings = {"scale": call.scale, "query_dtype": call.query_dtype, "causal": call.causal}
+    settings |= {"output_quant": options.get("quant"), "heads_first": heads_first}
+    first, second = (
+        AttentionOutputs(*ops.ATTENTION(*inputs, backend=backend, strict=True, **settings))
+        for _ in range(2)
+    )
+    for recorded, replayed in zip(first, second, strict=True):
+        assert recorded.stride() == replayed.stride()
+        torch.testing.assert_close(
+            recorded.float(), replayed.float(), atol=0, rtol=0, equal_nan=True
+        )
+    return second

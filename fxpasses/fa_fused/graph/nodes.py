@@ -26,7 +26,7 @@ _RESHAPES = (
 )
 
 
-class NoMatch(Exception):  # noqa: N818
+class NoMatch(Exception):
     """A matcher declines. The message is the reason that the report gives."""
 
 

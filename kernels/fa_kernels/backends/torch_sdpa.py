@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -25,13 +27,18 @@ class _TorchBackend(AttentionBackend):
         return None
 
     def unprofitable(self, call: AttentionCall) -> str | None:
-        return "split-KV decode is as fast, and fuses the output quant" if call.is_decode else None
+        if call.is_decode:
+            return "split-KV decode is as fast, and cheaper to launch"
+        is_tuned = call.target is not None and call.target.capability == 90 and call.head_dim <= 128
+        if is_tuned and (call.kv_len or math.inf) <= 1024:
+            return "the Triton kernel is faster on short sequences"
+        return None
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
+        from fa_kernels.triton.arguments import vectorizable
         from fa_kernels.triton.attention import quantized_output
-        from fa_kernels.triton.launch import vectorizable
 
         q, k, v = map(vectorizable, inputs[:3])
         if call.causal and k.shape[2] > q.shape[2]:

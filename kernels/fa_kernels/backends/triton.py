@@ -11,6 +11,8 @@ from fa_kernels.backends.base import AttentionBackend
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
 
 _WIDEST_QUANT_GROUP = 32768
+# On an H200 the 8-bit route, prologue included, draws level with 16 bits at 2048 tokens.
+_SHORTEST_8_BIT_PREFILL = 3072
 
 
 @functools.cache
@@ -64,7 +66,7 @@ class TritonBackend(AttentionBackend):
             return "decode is bound by reading its 16-bit K and V"
         if call.head_dim > 128 or call.value_dim > 128:
             return "above head size 128, the 8-bit kernel is slower"
-        if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < 4096:
+        if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < _SHORTEST_8_BIT_PREFILL:
             return "the sequence is too short to repay quantizing Q, K and V"
         return None
 

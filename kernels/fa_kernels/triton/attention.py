@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
 from fa_kernels.plan import decode_plan, prefill_tiling
+from fa_kernels.replay import replayed
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.arguments import vectorizable
 from fa_kernels.triton.decode import decode
-from fa_kernels.triton.launch import vectorizable
 from fa_kernels.triton.merge import can_merge_by_token, empty_partials, merge
 from fa_kernels.triton.prefill import prefill
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values, quantize_queries
@@ -55,6 +59,11 @@ def quantized_output(
     out: Tensor, scheme: QuantScheme, static_scale: Tensor | None
 ) -> AttentionOutputs:
     """Quantizes a finished ``[batch, heads, q_len, value_dim]`` in one light pass."""
+    return AttentionOutputs(*replayed(_quantize, (out, static_scale), scheme))
+
+
+def _quantize(tensors: Sequence[Any], scheme: QuantScheme) -> AttentionOutputs:
+    out, static_scale = tensors
     outputs = empty_outputs(out, out.shape[3], scheme)
     quantize_into(outputs.out, outputs.scales, out.transpose(1, 2), scheme, static_scale)
     return outputs

@@ -59,24 +59,28 @@ def listed_tile(summary, position, kv_len, KEYS: tl.constexpr):
 
 
 @triton.jit
-def masked_logits(logits, keys, first, end, mask_rows, key_stride, kv_len, MASK: tl.constexpr):
-    """Applies ranges and mask. ``mask_rows`` points at each query's row, or at the only one."""
-    visible = (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
+def masked_logits(
+    logits, keys, first, end, mask_rows, key_stride, kv_len,
+    RANGED: tl.constexpr, MASK: tl.constexpr,
+):  # fmt: skip
+    """Applies mask and ranges. ``mask_rows`` points at each query's row, or at the only one."""
+    exists = keys < kv_len
+    offsets = keys.to(tl.int64) * key_stride
     if MASK == "keys":
-        allowed = tl.load(mask_rows + keys.to(tl.int64) * key_stride, mask=keys < kv_len, other=0)
-        visible = visible & (allowed != 0)[None, :]
-    elif MASK is not None:
-        entries = tl.load(
-            mask_rows[:, None] + keys.to(tl.int64)[None, :] * key_stride,
-            mask=keys[None, :] < kv_len,
-            other=0,
-        )
-        if MASK == "bool":
-            visible = visible & (entries != 0)
-        else:
-            logits = logits + entries.to(tl.float32)
-            visible = visible & (entries != NEG_INF)
-    return tl.where(visible, logits, NEG_INF)
+        allowed = tl.load(mask_rows + offsets, mask=exists, other=0) != 0
+        logits = tl.where(allowed[None, :], logits, NEG_INF)
+    elif MASK == "bool":
+        entries = tl.load(mask_rows[:, None] + offsets[None, :], mask=exists[None, :], other=0)
+        logits = tl.where(entries != 0, logits, NEG_INF)
+    elif MASK == "bias":
+        entries = tl.load(mask_rows[:, None] + offsets[None, :], mask=exists[None, :], other=0.0)
+        logits += entries.to(tl.float32)
+    if RANGED:
+        visible = (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
+        logits = tl.where(visible, logits, NEG_INF)
+    elif MASK is None or MASK == "bias":
+        logits = tl.where(exists[None, :], logits, NEG_INF)
+    return logits
 
 
 @triton.jit

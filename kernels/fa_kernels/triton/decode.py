@@ -15,7 +15,9 @@ import triton.language as tl
 
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
 from fa_kernels.plan import DecodePlan, padded_dim, prefill_tiling
+from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import (
     LOG2E,
     NEG_INF,
@@ -27,7 +29,6 @@ from fa_kernels.triton.attention_steps import (
     softmax_step,
     tile_schedule,
 )
-from fa_kernels.triton.launch import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import Partials
 from fa_kernels.triton.prologue import Quantized, hadamard, load_rows, quantized_rows, rotated
@@ -42,19 +43,17 @@ def _attend_tile(
     KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
 ):  # fmt: skip
     keys = first_key + tl.arange(0, KEYS)
-    k_valid = tl.full((KEYS,), True, tl.int1)
-    v_valid = k_valid
+    used = tl.full((KEYS,), True, tl.int1)
     if MASKED:
-        k_valid = key_is_used(keys, span_first, span_end, None)
-        v_valid = key_is_used(keys, span_first, span_end, seen)
-    k_tile = load_rows(k, k_stride, first_key, k_valid, K_DIM, q.shape[1])
-    v_tile = load_rows(v, v_stride, first_key, v_valid, V_DIM, acc.shape[1])
+        used = key_is_used(keys, span_first, span_end, seen)
+    k_tile = load_rows(k, k_stride, first_key, used, K_DIM, q.shape[1])
+    v_tile = load_rows(v, v_stride, first_key, used, V_DIM, acc.shape[1])
     scores = tl.dot(q, tl.trans(k_tile.to(q.dtype)))
     if k_tile_scales is not None:
         factor = factor * tl.load(k_tile_scales + first_key // LISTED_KEYS)
     scores = scores * factor[:, None]
     if MASKED:
-        scores = masked_logits(scores, keys, first, end, mask_rows, key_stride, kv_len, MASK)
+        scores = masked_logits(scores, keys, first, end, mask_rows, key_stride, kv_len, True, MASK)
     weights, rescale, row_max, _, total = softmax_step(
         scores, factor, row_max, row_max, total, True, MASK == "bias", False
     )
@@ -183,7 +182,8 @@ def decode(
     listed = prefill_tiling(call)
     partials = destination if isinstance(destination, Partials) else (None, None)
     out, out_scales = (None, None) if isinstance(destination, Partials) else destination
-    decode_kernel[(batch * call.kv_heads * plan.splits * plan.row_tiles,)](
+    launch(
+        decode_kernel, (batch * call.kv_heads * plan.splits * plan.row_tiles,),
         q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
         v, broadcast_strides(v, 4)[:3],
         inputs.k_scale, broadcast_strides(inputs.k_scale, 2),

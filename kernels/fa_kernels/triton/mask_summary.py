@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fa_kernels import call
 from fa_kernels.plan import ceil_div, summary_size
+from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.attention_steps import NEG_INF
-from fa_kernels.triton.launch import broadcast_strides
 
 HIDING_GAP = tl.constexpr(call.HIDING_GAP)
 

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionOutputs
 from fa_kernels.plan import padded_dim, power_of_two
+from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import LOG2E, NEG_INF, normalized
-from fa_kernels.triton.launch import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 # Beyond this many fp32 values a token, one program is slower than two launches.
@@ -105,7 +106,8 @@ def merge(
     by_token = quant is not None and quant.granularity in ("token", "tensor")
     block_heads = power_of_two(heads) if by_token else 1
     block_splits = min(power_of_two(splits), _VALUES_AT_ONCE // (block_heads * v_padded))
-    merge_kernel[(batch * q_len * (1 if by_token else heads),)](
+    launch(
+        merge_kernel, (batch * q_len * (1 if by_token else heads),),
         *partials, splits, outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales,
         static_scale,
         Q_LEN=q_len, HEADS=heads, V_DIM=call.value_dim, V_PADDED=v_padded,

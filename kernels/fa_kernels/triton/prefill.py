@@ -20,7 +20,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
 from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
+from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import (
     LOG2E,
     NEG_INF,
@@ -32,7 +34,6 @@ from fa_kernels.triton.attention_steps import (
     softmax_step,
     tile_schedule,
 )
-from fa_kernels.triton.launch import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.prologue import Quantized, load_rows, mma_key_order
 from fa_kernels.triton.quant_steps import quant_constant, store_output
@@ -44,7 +45,8 @@ _L2_SECTION_BYTES = 24 << 20
 def _attend_tile(
     acc, row_max, anchor, total, q, factor, k, v, k_scales, batch, kv_head, tile,
     first, end, mask_rows, key_stride, seen, kv_len,
-    MASKED: tl.constexpr, MASK: tl.constexpr, HIDE_VALUES: tl.constexpr, KEYS: tl.constexpr,
+    MASKED: tl.constexpr, RANGED: tl.constexpr, MASK: tl.constexpr, HIDE_VALUES: tl.constexpr,
+    KEYS: tl.constexpr,
 ):  # fmt: skip
     EIGHT_BIT: tl.constexpr = k_scales is not None
     V_PADDED: tl.constexpr = acc.shape[1]
@@ -57,8 +59,9 @@ def _attend_tile(
         factor = factor * tl.load(k_scales + tile)
     keys = tile * KEYS + tl.arange(0, KEYS)
     if MASKED:
+        scores *= factor[:, None]
         scores = masked_logits(
-            scores * factor[:, None], keys, first, end, mask_rows, key_stride, kv_len, MASK
+            scores, keys, first, end, mask_rows, key_stride, kv_len, RANGED, MASK
         )
     weights, rescale, row_max, anchor, total = softmax_step(
         scores, factor, row_max, anchor, total, MASKED, MASK == "bias", EIGHT_BIT
@@ -87,7 +90,10 @@ def prefill_kernel(
     QUANT_GROUP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    HIDE_VALUES: tl.constexpr = bounds is not None or mask is not None
+    RANGED: tl.constexpr = CAUSAL or bounds is not None
+    # Zeroing the V of hidden keys keeps stale NaN out. It halves a tile's speed, so it is left
+    # out, as in torch's kernels, where every tile may need a mask.
+    HIDE_VALUES: tl.constexpr = MASK == "keys" or (MASK is None and bounds is not None)
     row_tiles = tl.cdiv(q_len, ROWS)
     per_section = section * GROUP * row_tiles
     section_start = tl.program_id(0) // per_section * section
@@ -127,12 +133,12 @@ def prefill_kernel(
         acc, row_max, anchor, total = _attend_tile(
             acc, row_max, anchor, total, q_tile, factor, k, v, k_scales, batch32, kv_head,
             listed_tile(summary, position, kv_len, KEYS),
-            first, end, mask, mask_strides[3], seen, kv_len, True, MASK, HIDE_VALUES, KEYS,
+            first, end, mask, mask_strides[3], seen, kv_len, True, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
     for tile in range(clear_start + shift, clear_stop + shift):
         acc, row_max, anchor, total = _attend_tile(
             acc, row_max, anchor, total, q_tile, factor, k, v, k_scales, batch32, kv_head, tile,
-            first, end, mask, mask_strides[3], seen, kv_len, False, MASK, HIDE_VALUES, KEYS,
+            first, end, mask, mask_strides[3], seen, kv_len, False, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
 
     acc = normalized(acc, total)
@@ -177,7 +183,8 @@ def prefill(
     flat_kv_heads = batch * call.kv_heads
     head_bytes = kv_len * (padded + v_padded) * k.element_size()
     sections = ceil_div(flat_kv_heads, max(1, _L2_SECTION_BYTES // head_bytes))
-    prefill_kernel[(batch * heads * ceil_div(q_len, tiling.rows),)](
+    launch(
+        prefill_kernel, (batch * heads * ceil_div(q_len, tiling.rows),),
         q, broadcast_strides(q, 4)[:3], _descriptor(k, tiling.keys, padded), v, *scales,
         inputs.bounds, broadcast_strides(inputs.bounds, 3),
         inputs.mask, broadcast_strides(inputs.mask, 4),

@@ -24,8 +24,9 @@ from torch import Tensor
 from fa_kernels import plan
 from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
+from fa_kernels.replay import launch
+from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.attention_steps import key_is_used
-from fa_kernels.triton.launch import broadcast_strides
 
 ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
 _STAT_CHUNKS = 16
@@ -78,14 +79,14 @@ def _finite_or_zero(x):
 
 @triton.jit
 def _scale_for(amax, DTYPE: tl.constexpr):
-    LIMIT: tl.constexpr = 127.0 if DTYPE == tl.int8 else 448.0
+    LIMIT: tl.constexpr = 127.0 if tl.int8 == DTYPE else 448.0
     return tl.maximum(amax * (1.0 / LIMIT), tl.full(amax.shape, 2.0**-126, tl.float32))
 
 
 @triton.jit
 def _codes(x, scale, DTYPE: tl.constexpr):
     y = x * (1.0 / scale)
-    if DTYPE == tl.int8:
+    if tl.int8 == DTYPE:
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits.
         return (y + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
@@ -98,7 +99,7 @@ def quantized_rows(x, DTYPE: tl.constexpr):
     """8-bit codes and a scale for each row of fp32 ``x``. A row with NaN gets that as its scale."""
     scale = _scale_for(tl.max(tl.abs(x), 1), DTYPE)
     codes = _codes(x, scale[:, None], DTYPE)
-    if DTYPE == tl.int8:
+    if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0, 1)
     return codes, scale
 
@@ -186,7 +187,7 @@ def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
     scale = _scale_for(tl.max(tl.abs(_finite_or_zero(x))), DTYPE)
     tl.store(codes + tl.arange(0, KEYS)[:, None] * PADDED + channels, _codes(x, scale, DTYPE))
-    if DTYPE == tl.int8:
+    if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it
     tl.store(scale_slot, scale)
 
@@ -247,7 +248,8 @@ def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantize
     )
     rows = 32 if dim > ROTATION_BLOCK.value else 64
     blocks = result.scales.numel() // rows
-    query_kernel[(min(blocks, 2 * call.target.multiprocessors),)](
+    launch(
+        query_kernel, (min(blocks, 2 * call.target.multiprocessors),),
         q, broadcast_strides(q, 4)[:3], *result, q_len, blocks,
         HEADS=heads, DIM=dim, PADDED=shape[3], ROWS=rows, TILE_ROWS=tile_rows, num_stages=3,
     )  # fmt: skip
@@ -275,8 +277,12 @@ def quantize_keys_and_values(
         "KV_HEADS": kv_heads, "DIM": call.head_dim, "PADDED": padded, "V_DIM": call.value_dim,
         "V_PADDED": v_padded,
     }  # fmt: skip
-    statistics_kernel[(batch * kv_heads * chunks,)](
-        *source, KEYS=min(128, 4096 // max(padded, v_padded)), **shape
+    launch(
+        statistics_kernel,
+        (batch * kv_heads * chunks,),
+        *source,
+        KEYS=min(128, 4096 // max(padded, v_padded)),
+        **shape,
     )
 
     k8 = Quantized(
@@ -289,7 +295,9 @@ def quantize_keys_and_values(
             v.new_empty((batch, kv_heads, tiles, v_padded, keys), dtype=torch.float8_e4m3fn),
             v.new_empty((batch, kv_heads, v_padded), dtype=torch.float32),
         )
-    key_value_kernel[(batch * kv_heads * tiles, 1 if v is None else 2)](
+    launch(
+        key_value_kernel,
+        (batch * kv_heads * tiles, 1 if v is None else 2),
         *source,
         *k8,
         *(v8 or (None, None)),

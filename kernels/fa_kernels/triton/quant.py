@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fa_kernels.plan import ceil_div, power_of_two
+from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.triton.launch import broadcast_strides
+from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.quant_steps import dynamic_scale, magnitude_bits, quant_constant, scaled
 
 _AMAX_PROGRAMS = 1024
@@ -99,8 +100,9 @@ def quantize_into(
     partial_amax, partial_count = None, min(blocks, _AMAX_PROGRAMS)
     if scheme.granularity == "tensor":
         partial_amax = x.new_empty(partial_count, dtype=torch.int32)
-        amax_kernel[(partial_count,)](*source, partial_amax, **shape)
-    quant_kernel[(blocks,)](
+        launch(amax_kernel, (partial_count,), *source, partial_amax, **shape)
+    launch(
+        quant_kernel, (blocks,),
         *source, codes, None if scheme.is_static else scales, static_scale, partial_amax,
         partial_count, QUANT=quant_constant(scheme), PARTIALS=_AMAX_PROGRAMS, **shape,
     )  # fmt: skip
