@@ -147,13 +147,13 @@ def test_strict_raises(program, settings):
 
 
 def test_a_fault_in_a_pass_leaves_the_stock_graph(monkeypatch):
-    real = pipeline.replacements
+    real = pipeline._Fuser._replacements
 
     def build_then_fail(*args):
         real(*args)
         raise KeyError("planted")
 
-    monkeypatch.setattr(pipeline, "replacements", build_then_fail)
+    monkeypatch.setattr(pipeline._Fuser, "_replacements", build_then_fail)
     inputs = random_qkv()
     with inductor.patch(fx_graph_cache=False):
         report = fa_fused.explain(attend, **PLAN)(*inputs)
@@ -278,7 +278,8 @@ def test_a_kernel_that_fails_to_build_is_replaced(strict, monkeypatch, caplog):
         raise OutOfResources(2, 1, "shared memory")
 
     monkeypatch.setattr(BACKENDS["triton"], "run", fail)
-    monkeypatch.setattr(ops, "_unbuildable", set())
+    monkeypatch.setattr("fa_kernels.running._unbuildable", set())
+    monkeypatch.setattr("fa_kernels.replay._recordings", {})
     options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
     for q_len in (40, 50):
         inputs = random_qkv(q_len=q_len)

@@ -2,6 +2,21 @@
 
 from fa_fused.compiler import backend, explain
 from fa_fused.fusion_pass import FusionPass
+from fa_fused.paged import append_kv, paged_attention
+from fa_fused.paged_cache import CacheFullError, PagedKVCache
 from fa_fused.report import FusionError, Report, Site
+from fa_fused.workspace import workspace_bytes
 
-__all__ = ["FusionError", "FusionPass", "Report", "Site", "backend", "explain"]
+__all__ = [
+    "CacheFullError",
+    "FusionError",
+    "FusionPass",
+    "PagedKVCache",
+    "Report",
+    "Site",
+    "append_kv",
+    "backend",
+    "explain",
+    "paged_attention",
+    "workspace_bytes",
+]

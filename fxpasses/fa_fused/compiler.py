@@ -51,7 +51,7 @@ class Backend:
         if marking.needs_gradients(module.graph):
             records.append(_left_for_training(module.graph))
             if settings.strict:
-                enforce_strict(records[0].sites, settings.attention_backend)
+                enforce_strict(records[0].sites)
         else:
             # An earlier pass of the user's may change a call after its marker has described it.
             if not torch_private.has_early_user_pass(patches):

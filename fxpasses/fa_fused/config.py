@@ -12,8 +12,9 @@ from fa_kernels.selection import Policy
 from fa_kernels.target import NAMED_TARGETS
 
 _ENVIRONMENT_PREFIX = "FA_FUSED_"
+ATTENTION_BACKENDS = ("auto", "triton", "cuda", "trtllm", "cudnn", "flash", "reference")
 _CHOICES = {
-    "attention_backend": ("auto", "triton", "cuda", "trtllm", "cudnn", "flash", "reference"),
+    "attention_backend": ATTENTION_BACKENDS,
     "quant_backend": ("auto", "triton", "cuda", "inductor"),
     "fp8_attention": ("auto", "always", "never"),
     "qk_format": ("fp8", "int8"),

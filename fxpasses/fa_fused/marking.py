@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fa_fused import torch_private
+from fa_kernels.paged_ops import PAGED_ATTENTION
 
 _SDPA = (
     F.scaled_dot_product_attention,
@@ -61,6 +62,8 @@ def mark_sdpa_calls(module: fx.GraphModule) -> None:
         # A subclass such as DTensor is matched later, as aten ops on its local tensors.
         if all(torch_private.is_plain_fake(t) for t in tensors if isinstance(t, Tensor)):
             _mark(node)
+    for node in module.graph.find_nodes(op="call_function", target=PAGED_ATTENTION):
+        node.update_kwarg("layer", torch_private.module_path(node))
     module.recompile()
 
 

@@ -33,6 +33,7 @@ class Site:
     reason: str | None = None  # why it got less than an 8-bit query and a fused output quant
     mask: str | None = None  # what the mask was found to be
     fallback: bool = False  # it got less than the settings meant it to
+    requested_backend: str = "auto"
     emulated_target: str | None = None  # planned for this GPU, and run through `reference`
 
 
@@ -106,12 +107,13 @@ def log_fallbacks(sites: Sequence[Site]) -> None:
             logger.warning("fa_fused: %s", line)
 
 
-def enforce_strict(sites: Sequence[Site], backend: str) -> None:
+def enforce_strict(sites: Sequence[Site]) -> None:
     """A layer that ``skip_layers`` names is no fallback, and passes."""
     failed = [
         site
         for site in sites
-        if site.fallback and (not site.fused or backend not in ("auto", site.backend))
+        if site.fallback
+        and (not site.fused or site.requested_backend not in ("auto", site.backend))
     ]
     if failed:
         raise FusionError("fa_fused is strict, and " + "; ".join(_summaries(failed)))

@@ -23,11 +23,22 @@ MaskKind = Literal["keys", "bool", "bias"]
 
 
 @dataclasses.dataclass(frozen=True)
+class Paging:
+    """What only a call over a paged cache has. Its queries are the last tokens of a sequence."""
+
+    page_size: int
+    tokens: int | None
+    window: int | None = None  # it counts the current token
+    softcap: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class AttentionCall:
     """What matching, selection, launch planning and the report know of a call.
 
     A batch size or a length is None while it is symbolic, so that a compiled graph's route
-    cannot depend on it.
+    cannot depend on it. Over a paged cache, ``q_len`` is 1, or None for ragged queries, and
+    ``kv_len`` is what the block tables have room for.
     """
 
     target: Target | None
@@ -46,6 +57,7 @@ class AttentionCall:
     bounded: bool = False  # each query sees one range of keys
     mask_kind: MaskKind | None = None
     output_quant: QuantScheme | None = None
+    paging: Paging | None = None
 
     @property
     def group(self) -> int:
@@ -89,6 +101,22 @@ class AttentionInputs(NamedTuple):
     out_scale: Tensor | None = None  # one element, for a static output quant
 
 
+class PagedInputs(NamedTuple):
+    """The tensors of a call over a paged cache. A scale has one element, or one for each head."""
+
+    q: Tensor  # [tokens, heads, head_dim]
+    k_cache: Tensor  # [pages, kv_heads, page_size, head_dim]
+    v_cache: Tensor
+    block_tables: Tensor  # [batch, pages of a sequence]
+    seq_lens: Tensor  # [batch]
+    cu_seqlens_q: Tensor | None = None  # [batch + 1]
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    sinks: Tensor | None = None  # [heads]
+    out_scale: Tensor | None = None
+
+
 class AttentionOutputs(NamedTuple):
     out: Tensor  # [batch, heads, q_len, value_dim]; token-major in memory if it is FP8
     scales: Tensor  # fp32, of `QuantScheme.scale_shape`; empty unless the scheme is dynamic
@@ -110,4 +138,12 @@ def empty_outputs(
     else:
         out = q.new_empty((batch, q_len, heads, value_dim), dtype=dtype).transpose(1, 2)
     shape = quant.scale_shape((batch, q_len), heads * value_dim) if quant else (0,)
+    return AttentionOutputs(out, q.new_empty(shape, dtype=torch.float32))
+
+
+def empty_paged_outputs(q: Tensor, value_dim: int, quant: QuantScheme | None) -> AttentionOutputs:
+    """The output is ``[tokens, heads, value_dim]``, and dense."""
+    tokens, heads, _ = q.shape
+    out = q.new_empty((tokens, heads, value_dim), dtype=quant.dtype if quant else q.dtype)
+    shape = quant.scale_shape((tokens,), heads * value_dim) if quant else (0,)
     return AttentionOutputs(out, q.new_empty(shape, dtype=torch.float32))

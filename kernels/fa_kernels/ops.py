@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_kernels.backends import BACKENDS
 from fa_kernels.backends.reference import finished
-from fa_kernels.backends.triton import is_build_failure
 from fa_kernels.call import (
     AttentionCall,
     AttentionInputs,
@@ -22,10 +18,9 @@ from fa_kernels.call import (
 from fa_kernels.plan import summary_size
 from fa_kernels.reference import mask as reference_mask
 from fa_kernels.replay import replayed
+from fa_kernels.running import run_on
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
-
-_unbuildable: set[Hashable] = set()
 
 # Registered through `Library`: a call costs a few microseconds less than through `custom_op`.
 _library = torch.library.Library("fa_fused", "FRAGMENT")
@@ -97,25 +92,7 @@ def _plan_and_run(
     )
     if 0 in (batch, q_len, kv_len):
         return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
-    if emulate or (_unbuildable and _kind(backend, call) in _unbuildable):
-        backend = "reference"
-    try:
-        return BACKENDS[backend].run(call, inputs, heads_first)
-    except Exception as error:
-        if strict or backend == "reference" or not is_build_failure(error):
-            raise
-        _unbuildable.add(_kind(backend, call))
-        logging.getLogger("fa_fused").warning(
-            "fa_fused: a kernel failed to build, so this attention runs through the slow reference"
-            " backend; skip_layers gives it back to Inductor. %s: %.300s",
-            type(error).__name__,
-            error,
-        )
-        return BACKENDS["reference"].run(call, inputs, heads_first)
-
-
-def _kind(backend: str, call: AttentionCall) -> Hashable:
-    return backend, call.is_decode, dataclasses.replace(call, batch=None, q_len=None, kv_len=None)
+    return run_on(backend, call, emulate, strict, lambda on: on.run(call, inputs, heads_first))
 
 
 def _attention_shapes(

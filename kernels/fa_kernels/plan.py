@@ -15,7 +15,10 @@ ROTATION_BLOCK = 128
 P_SHIFT = 8.0
 P_REACH = 32.0
 
+AMAX_PROGRAMS = 1024  # for a per-tensor scale
+
 _LEAST_SPLIT_KEYS = 128
+_MOST_SPLIT_KEYS = 16384
 _MOST_SPLITS = 128
 
 
@@ -90,10 +93,61 @@ def decode_plan(call: AttentionCall) -> DecodePlan:
     warps = 4 if wide or rows > 16 else 2
     stages = 3 if wide and target.shared_memory < 128 * 1024 else 4
     row_tiles = ceil_div(packed_rows, rows)
-    # Nearly two programs a multiprocessor saturate memory. More only lengthen the merge.
-    wanted = ceil_div(15 * target.multiprocessors // 8, call.batch * call.kv_heads * row_tiles)
+    wanted = _splits_to_fill(target, call.batch * call.kv_heads * row_tiles)
     splits = max(1, min(wanted, call.kv_len // _LEAST_SPLIT_KEYS, _MOST_SPLITS))
     return DecodePlan(Tiling(rows, 32, warps, stages), row_tiles, splits)
+
+
+def paged_plan(call: AttentionCall) -> DecodePlan:
+    """``row_tiles`` is for the whole batch, and for ragged queries is an upper bound."""
+    paging = call.paging
+    assert paging and paging.tokens and call.batch is not None and call.kv_len is not None
+    target = _target(call)
+    wide = max(call.head_dim, call.value_dim) > 128
+    packed_rows = paging.tokens * call.group
+    most_rows = 32 if wide else 64
+    if call.q_len == 1:
+        rows = min(max(power_of_two(call.group), 16), most_rows)
+        row_tiles = call.batch * ceil_div(call.group, rows)
+    else:
+        rows = most_rows if packed_rows > 32 * call.batch else 16
+        # Each sequence may leave a tile partly empty, and so may the tokens that belong to none.
+        row_tiles = packed_rows // rows + call.batch + 1
+    tiling = _paged_tiling(rows, wide, call.has_fp8_cache, target)
+
+    # The keys that a tile of queries can reach: the window, and the tile's own new tokens.
+    reach = min(call.kv_len, paging.window + rows) if paging.window else call.kv_len
+    programs = row_tiles * call.kv_heads
+    filling = min(_splits_to_fill(target, programs), reach // _LEAST_SPLIT_KEYS)
+    # One long sequence among short ones must not be left to a single program.
+    balancing = min(reach // _MOST_SPLIT_KEYS, 16 * target.multiprocessors // programs)
+    return DecodePlan(tiling, row_tiles, min(max(filling, balancing, 1), _MOST_SPLITS))
+
+
+def partial_bytes(call: AttentionCall, plan: DecodePlan) -> int:
+    """A paged call's partial sums, each with its maximum and total, in fp32."""
+    assert call.paging and call.paging.tokens
+    rows = call.paging.tokens * call.heads * plan.splits if plan.splits > 1 else 0
+    return rows * (padded_dim(call.value_dim) + 2) * 4
+
+
+def unfused_quant_bytes(call: AttentionCall) -> int:
+    """A paged call's 16-bit output, if a light pass quantizes it, and that pass's partial amax."""
+    assert call.paging and call.paging.tokens
+    return call.paging.tokens * call.heads * call.value_dim * 2 + AMAX_PROGRAMS * 4
+
+
+def _paged_tiling(rows: int, wide: bool, fp8_cache: bool, target: Target) -> Tiling:
+    if wide or target.capability != 90:
+        return Tiling(rows, 32, 4, 3)
+    if rows > 16:
+        return Tiling(rows, 64, 4, 3)
+    return Tiling(rows, 64 if fp8_cache else 32, 2, 5)
+
+
+def _splits_to_fill(target: Target, programs: int) -> int:
+    """Nearly two programs a multiprocessor saturate memory. More only lengthen the merge."""
+    return ceil_div(15 * target.multiprocessors // 8, programs)
 
 
 def summary_size(batch: int, q_len: int, kv_len: int, rows: int, keys: int) -> int:

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _MOST_RECORDINGS = 512  # a cache that grows by a token a step makes a new shape each step
-_VIEWS = (Tensor.transpose, Tensor.flatten)
+_VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unsqueeze)
 
 
 class _Launch(NamedTuple):
@@ -96,7 +96,7 @@ class _Recorder(TorchFunctionMode):
 
     def finish(self, results: Sequence[Tensor]) -> _Recording | None:
         slots = [self._slot(result) for result in results]
-        if not self._is_faithful or min(slots) < self._input_count:
+        if not self._is_faithful or any(slot < self._input_count for slot in slots):
             return None
         # A result may be a view of its allocation, which then takes the view's shape.
         made: list[Any] = self._slots

@@ -35,7 +35,7 @@ def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
     forced = policy.attention_backend
     if forced == "auto":
         return _select_among(AUTO_ORDER, call, policy, consents)
-    why_not = "it has no kernel for dense K and V"
+    why_not = "this version has no kernel for it"
     if forced in BACKENDS:
         route = _select_among((forced,), call, policy, consents)
         if route.backend:
@@ -64,10 +64,12 @@ def _select_among(
         elif policy.fp8_attention == "auto" and not consents:
             choices.append("neither the output nor the cache is FP8, so the query is not either")
         else:
-            # INT8 is for prefill only.
-            format = "fp8" if call.is_decode else policy.qk_format
+            # INT8 is for dense prefill only.
+            format = "fp8" if call.is_decode or call.paging else policy.qk_format
             proposal = dataclasses.replace(variant, query_dtype=_QUERY_DTYPES[format])
-            if refusal := _refusal(names, proposal):
+            if call.paging and not call.has_fp8_cache and policy.fp8_attention == "auto":
+                choices.append("the cache is not FP8, so the query is not either")
+            elif refusal := _refusal(names, proposal):
                 fallbacks.append(f"the query is back in the model dtype: {refusal}")
             else:
                 name, objection = _best(names, proposal)
@@ -81,7 +83,7 @@ def _select_among(
 def _variants(call: AttentionCall) -> Iterator[tuple[AttentionCall, str]]:
     """The call, then the call with more and more left to the graph around it."""
     yield call, ""
-    if call.has_fp8_cache:
+    if call.has_fp8_cache and not call.paging:
         call = dataclasses.replace(call, kv_dtype=call.dtype)
         yield call, "the cache is dequantized first"
     if call.output_quant:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def target_of(device: torch.device) -> Target | None:
     """The NVIDIA GPU behind ``device``, or None for any other device."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Target(
         gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     )

@@ -5,11 +5,16 @@ import sys
 
 import torch
 
+from fa_kernels.backends import BACKENDS
+from fa_kernels.call import PagedInputs
+from fa_kernels.paged_ops import describe_paged
 from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.triton.append import append
 from support import offline, routes
 
 
-def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, kv_len=1024):
+def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, page=0):
+    kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
     k = torch.zeros(1, 8, kv_len, dim, dtype=routes.E4M3 if cache else torch.bfloat16)
     options = {"target": NAMED_TARGETS[target], "quant": quant, "causal": not mask and q_len > 1}
@@ -24,7 +29,19 @@ def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, kv_
     if quant == "static":
         options["out_scale"] = torch.ones(1)
     with offline.building_for(NAMED_TARGETS[target].capability) as built:
-        routes.run("triton", q, k, k, **options)
+        if page:
+            k = k.view(-1, 8, page, dim)
+            tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
+            edges = torch.tensor([0, q_len]) if q_len > 1 else None
+            scale = torch.ones(1)
+            append(q[:, :8], k, tables.new_zeros(q_len), scale)
+            inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
+            call = describe_paged(
+                inputs, options["target"], None, None, 30.0, options.get("query_dtype")
+            )
+            BACKENDS["triton"].run_paged(call, inputs)
+        else:
+            routes.run("triton", q, k, k, **options)
     return [
         {
             "name": kernel.name,

@@ -54,6 +54,10 @@ def expression(size: Any) -> sympy.Expr:
     return sympy.Integer(size)
 
 
+def known_size(size: sympy.Expr) -> int | None:
+    return int(size) if size.is_Integer else None
+
+
 def shape(node: fx.Node) -> tuple[sympy.Expr, ...]:
     return tuple(map(expression, value(node).shape))
 

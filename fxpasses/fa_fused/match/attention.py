@@ -1,4 +1,4 @@
-"""Finds attention: a marked SDPA call, or one of the four aten ops that SDPA becomes."""
+"""Finds attention: a marked SDPA call, one of the aten ops that SDPA becomes, or a paged call."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import fx
 from fa_fused import torch_private
 from fa_fused.graph.nodes import NoMatch, arguments, is_view, op_name, shape, source
 from fa_fused.marking import MARKER
+from fa_kernels.paged_ops import PAGED_ATTENTION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
     return [
         node
         for node in graph.nodes
-        if node.target is MARKER
+        if node.target in (MARKER, PAGED_ATTENTION)
         or (
             node.target in torch_private.ATTENTION_OPS
             and node not in covered

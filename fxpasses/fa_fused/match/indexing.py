@@ -36,10 +36,10 @@ Index = tuple[sympy.Expr, ...]
 
 
 class Element(NamedTuple):
-    """``node[index]``."""
+    """``node[at]``."""
 
     node: fx.Node
-    index: Index
+    at: Index
 
 
 def axis_and_offset(entry: sympy.Expr) -> tuple[sympy.Symbol | None, sympy.Expr]:
@@ -50,7 +50,7 @@ def axis_and_offset(entry: sympy.Expr) -> tuple[sympy.Symbol | None, sympy.Expr]
 def operand(element: Element, node: fx.Node) -> Element:
     """The element of ``node`` that a broadcasting op reads to make ``element``."""
     sizes = shape(node)
-    index = element.index[len(element.index) - len(sizes) :]
+    index = element.at[len(element.at) - len(sizes) :]
     return Element(node, tuple(_ZERO if n == 1 else i for n, i in zip(sizes, index, strict=True)))
 
 
@@ -69,13 +69,13 @@ class Evaluator:
 
     def axes_of(self, term: sympy.Expr) -> set[sympy.Symbol]:
         """The axes along which ``term`` may vary."""
-        entries = [i for s in term.free_symbols if s in self.leaves for i in self.leaves[s].index]
+        entries = [i for s in term.free_symbols if s in self.leaves for i in self.leaves[s].at]
         return {axis for axis in AXES if any(part.has(axis) for part in (term, *entries))}
 
     def is_window(self, element: Element) -> bool:
         """Whether the elements are a plain window of their tensor, which slices can cut out."""
         axes = []
-        for entry, size in zip(element.index, shape(element.node), strict=True):
+        for entry, size in zip(element.at, shape(element.node), strict=True):
             axis, offset = axis_and_offset(entry)
             spare = sympy.expand(size - offset - self.extents.get(axis, 1))
             if not (self.is_sizes_only(offset) and offset.is_nonnegative and spare.is_nonnegative):
@@ -107,8 +107,7 @@ class Evaluator:
         if node.target in (aten.slice.Tensor, aten.select.int):
             return self._behind_slice(element)
         if node.target in (aten.index.Tensor, torch_private.UNSAFE_INDEX):
-            indices = node.args[1]
-            assert isinstance(indices, list | tuple)
+            indices = arguments(node)["indices"]
             if len(indices) == len(shape(source(node))) and all(
                 is_tensor(i) and dtype(i) in _INTEGERS for i in indices
             ):

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import abc
 
-from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
+
+
+def unsupported_paged_query(call: AttentionCall) -> str | None:
+    """A paged cache is read as it is, so an 8-bit query has to be of the cache's own kind."""
+    if call.paging and call.quantizes_query and call.kv_dtype != call.query_dtype:
+        return "an FP8 query needs an e4m3 cache"
+    return None
 
 
 class AttentionBackend(abc.ABC):
@@ -23,3 +30,7 @@ class AttentionBackend(abc.ABC):
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
         """Returns tensors laid out as those of `empty_outputs`. No dimension is 0."""
+
+    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+        """For a backend that supports paged calls; laid out as by `empty_paged_outputs`."""
+        raise NotImplementedError

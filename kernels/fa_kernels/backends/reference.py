@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import torch
 
-from fa_kernels.backends.base import AttentionBackend
-from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.backends.base import AttentionBackend, unsupported_paged_query
+from fa_kernels.call import (
+    AttentionCall,
+    AttentionInputs,
+    AttentionOutputs,
+    PagedInputs,
+    empty_outputs,
+)
 from fa_kernels.reference.attention import attention
+from fa_kernels.reference.paged import paged_attention
 from fa_kernels.reference.quant import quantize
 
 
 class ReferenceBackend(AttentionBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
-        return None
+        return unsupported_paged_query(call)
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
@@ -20,6 +27,14 @@ class ReferenceBackend(AttentionBackend):
         with torch.autocast(inputs.q.device.type, enabled=False):
             out = attention(call, inputs)
         return finished(out, call, inputs, heads_first)
+
+    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+        with torch.autocast(inputs.q.device.type, enabled=False):
+            out = paged_attention(call, inputs)
+        if call.output_quant is None:
+            return AttentionOutputs(out, out.new_empty(0, dtype=torch.float32))
+        codes, scales = quantize(out.flatten(1), call.output_quant, inputs.out_scale)
+        return AttentionOutputs(codes.view(out.shape), scales)
 
 
 def finished(

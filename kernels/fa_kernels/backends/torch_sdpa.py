@@ -18,6 +18,8 @@ class _TorchBackend(AttentionBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
         if reason := unsupported_by_gpu_kernels(call):
             return reason
+        if call.paging:
+            return "torch's kernels read no paged cache"
         if call.quantizes_query or call.has_fp8_cache:
             return "torch's kernels take no 8-bit operands"
         if call.bounded or call.mask_kind:

@@ -7,8 +7,9 @@ import importlib.util
 
 import torch
 
-from fa_kernels.backends.base import AttentionBackend
-from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
+from fa_kernels.backends.base import AttentionBackend, unsupported_paged_query
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
+from fa_kernels.target import Target
 
 _WIDEST_QUANT_GROUP = 32768
 # On an H200 the 8-bit route, prologue included, draws level with 16 bits at 2048 tokens.
@@ -18,6 +19,10 @@ _SHORTEST_8_BIT_PREFILL = 3072
 @functools.cache
 def _is_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def can_run_triton(target: Target) -> bool:
+    return target.capability >= 80 and _is_installed()
 
 
 def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
@@ -53,11 +58,11 @@ def is_build_failure(error: Exception) -> bool:
 
 class TritonBackend(AttentionBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
-        if call.has_fp8_cache and not call.is_decode:
+        if call.has_fp8_cache and not call.is_decode and not call.paging:
             return "only decode reads an FP8 cache directly"
         if call.kv_dtype == torch.float8_e5m2 and call.quantizes_query:
             return "an FP8 query needs an e4m3 cache"
-        return unsupported_by_gpu_kernels(call)
+        return unsupported_by_gpu_kernels(call) or unsupported_paged_query(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:
         if not call.quantizes_keys:
@@ -76,3 +81,8 @@ class TritonBackend(AttentionBackend):
         from fa_kernels.triton.attention import attention
 
         return attention(call, inputs, heads_first)
+
+    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+        from fa_kernels.triton.paged import paged_attention
+
+        return paged_attention(call, inputs)

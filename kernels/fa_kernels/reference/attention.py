@@ -27,15 +27,15 @@ def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
     if call.quantizes_keys:
         q, k = _rotated(q), _rounded_keys(k, used, tile, call.query_dtype)
     if call.quantizes_query:
-        q = _rounded(q, (-1,), call.query_dtype)
+        q = rounded(q, (-1,), call.query_dtype)
     if call.quantizes_values:
-        v = _rounded(v, (-2,), torch.float8_e4m3fn)
+        v = rounded(v, (-2,), torch.float8_e4m3fn)
 
     batch, heads, q_len, _ = q.shape
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
     chunks = []
     for queries in (slice(start, start + step) for start in range(0, q_len, step)):
-        scores = _grouped_matmul(q[:, :, queries], k.mT) * call.scale
+        scores = grouped_matmul(q[:, :, queries], k.mT) * call.scale
         if inputs.mask is not None and call.mask_kind == "bias":
             scores = scores + query_rows(inputs.mask, queries)
         scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
@@ -44,11 +44,11 @@ def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
         total = weights.sum(-1, keepdim=True)
         if call.quantizes_values:
             weights = _rounded_weights(weights, tile)
-        chunks.append((_grouped_matmul(weights, v) / total).where(total != 0, 0))
+        chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
     return torch.cat(chunks, 2).to(call.dtype)
 
 
-def _grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
     batch, heads, rows, width = per_head.shape
     packed = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
     return (packed @ per_kv_head).reshape(batch, heads, rows, -1)
@@ -58,7 +58,7 @@ def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if scale is None else x.to(dtype) * scale.to(dtype)[:, :, None, None]
 
 
-def _rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """``x`` after a trip through 8 bits, with one scale over ``dims``. Infinities become NaN."""
     finite = x.isfinite()
     limit = 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
@@ -82,7 +82,7 @@ def _rounded_keys(k: Tensor, used: Tensor, tile: int, dtype: torch.dtype) -> Ten
     mean = k.where(k.isfinite(), 0).sum(2, keepdim=True) / used.sum(2, keepdim=True).clamp_min(1)
     centred = (k - mean).where(used, 0).bfloat16().to(k.dtype)
     tiles = F.pad(_rotated(centred), (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
-    return _rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
+    return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
 
 
 def _rounded_weights(weights: Tensor, tile: int) -> Tensor:

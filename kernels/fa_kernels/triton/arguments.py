@@ -34,3 +34,8 @@ def vectorizable(x: Tensor) -> Tensor:
         if not any([stride % unit and sizes[dim] > 1 for dim, stride in enumerate(outer)]):
             return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def head_stride(scale: Tensor | None) -> int:
+    """The stride of a scale that has one element for each head, or just one."""
+    return 0 if scale is None or scale.numel() == 1 else scale.stride(0)

@@ -13,23 +13,20 @@ from fa_kernels.replay import replayed
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import vectorizable
 from fa_kernels.triton.decode import decode
-from fa_kernels.triton.merge import can_merge_by_token, empty_partials, merge
+from fa_kernels.triton.merge import empty_partials, fused_scheme, merge
 from fa_kernels.triton.prefill import prefill
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values, quantize_queries
 from fa_kernels.triton.quant import quantize_into
-from fa_kernels.triton.quant_steps import fits_in_a_head
 
 
 def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -> AttentionOutputs:
-    inputs = AttentionInputs(*map(vectorizable, inputs[:3]), *inputs[3:])
+    q, k, v = map(vectorizable, inputs[:3])
+    inputs = inputs._replace(q=q, k=k, v=v)
     scheme = call.output_quant
-    # The last attention kernel finishes the schemes that it can; a light pass takes the others.
-    fused = scheme if scheme and fits_in_a_head(scheme, call.value_dim) else None
-    if call.is_decode:
-        plan = decode_plan(call)
-        if scheme and plan.splits > 1 and can_merge_by_token(call, scheme, plan.splits):
-            fused = scheme
-        outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
+    plan = decode_plan(call) if call.is_decode else None
+    fused = fused_scheme(call, plan.splits if plan else 1)
+    outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
+    if plan:
         keys = quantize_keys_and_values(call, inputs)[0] if call.quantizes_keys else None
         if plan.splits == 1:
             decode(call, plan, inputs, outputs, fused, keys)
@@ -38,7 +35,6 @@ def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -
             decode(call, plan, inputs, partials, None, keys)
             merge(call, partials, outputs, fused, inputs.out_scale)
     else:
-        outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
         prefill(call, inputs, outputs, fused, prefill_operands(call, inputs))
     if scheme and not fused:
         return quantized_output(outputs.out, scheme, inputs.out_scale)

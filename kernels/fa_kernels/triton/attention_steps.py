@@ -11,6 +11,8 @@ LOG2E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
 P_SHIFT = tl.constexpr(plan.P_SHIFT)
 P_REACH = tl.constexpr(plan.P_REACH)
+# Without it, fp16 would flush the weights of a long, flat tail behind one strong key.
+_FP16_LIFT = tl.constexpr(32768.0)
 
 
 @triton.jit
@@ -121,6 +123,22 @@ def softmax_step(
         weights = tl.exp2(scores * (factor * UNIT)[:, None] + (base * -UNIT + SHIFT)[:, None])
     rescale = tl.exp2((anchor - base) * UNIT)
     return weights, rescale, row_max, new_anchor, total * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def add_values(acc, rescale, weights, v_tile):
+    """P x V in 16 bits, for the split-KV kernels. `summed_values` finishes the sum."""
+    if v_tile.dtype != tl.bfloat16:
+        v_tile = v_tile.to(tl.float16)
+        weights *= _FP16_LIFT
+    return tl.dot(weights.to(v_tile.dtype), v_tile, acc * rescale[:, None])
+
+
+@triton.jit
+def summed_values(acc, V_DTYPE: tl.constexpr):
+    if tl.bfloat16 != V_DTYPE:
+        acc *= 1.0 / _FP16_LIFT
+    return acc
 
 
 @triton.jit

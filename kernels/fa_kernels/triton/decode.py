@@ -21,16 +21,18 @@ from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import (
     LOG2E,
     NEG_INF,
+    add_values,
     key_is_used,
     key_ranges,
     listed_tile,
     masked_logits,
     normalized,
     softmax_step,
+    summed_values,
     tile_schedule,
 )
 from fa_kernels.triton.mask_summary import summary_strides
-from fa_kernels.triton.merge import Partials
+from fa_kernels.triton.merge import Partials, store_partials
 from fa_kernels.triton.prologue import Quantized, hadamard, load_rows, quantized_rows, rotated
 from fa_kernels.triton.quant_steps import quant_constant, store_output
 
@@ -57,14 +59,7 @@ def _attend_tile(
     weights, rescale, row_max, _, total = softmax_step(
         scores, factor, row_max, row_max, total, True, MASK == "bias", False
     )
-    if v_tile.dtype.primitive_bitwidth == 8:
-        v_tile = v_tile.to(tl.float16)
-    if v_tile.dtype == tl.float16:
-        # fp16 would flush the weights of a long, flat tail behind one strong key.
-        acc = tl.dot((weights * 32768.0).to(tl.float16), v_tile, acc * rescale[:, None])
-    else:
-        acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * rescale[:, None])
-    return acc, row_max, total
+    return add_values(acc, rescale, weights, v_tile), row_max, total
 
 
 @triton.jit(do_not_specialize=["kv_len", "splits", "seen_stride", "summary_stride"])
@@ -147,8 +142,7 @@ def decode_kernel(
             True, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
 
-    if v.dtype.element_ty != tl.bfloat16:
-        acc *= 1.0 / 32768.0
+    acc = summed_values(acc, v.dtype.element_ty)
     if v_scale is not None:
         v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
         acc *= tl.load(v_scale).to(tl.float32)
@@ -162,10 +156,7 @@ def decode_kernel(
         )  # fmt: skip
     else:
         slots = token_heads * splits + split
-        sum_rows = partial_sums + slots[:, None] * V_PADDED
-        tl.store(sum_rows + tl.arange(0, V_PADDED)[None, :], acc, mask=valid_rows[:, None])
-        tl.store(partial_stats + 2 * slots, row_max, mask=valid_rows)
-        tl.store(partial_stats + 2 * slots + 1, total, mask=valid_rows)
+        store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
 
 
 def decode(

@@ -20,7 +20,7 @@ from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import LOG2E, NEG_INF, normalized
-from fa_kernels.triton.quant_steps import quant_constant, store_output
+from fa_kernels.triton.quant_steps import fits_in_a_head, quant_constant, store_output
 
 # Beyond this many fp32 values a token, one program is slower than two launches.
 _TOKEN_VALUES = 1 << 15
@@ -30,6 +30,14 @@ _VALUES_AT_ONCE = 1 << 14
 class Partials(NamedTuple):
     sums: Tensor  # [batch, q_len, heads, splits, padded value_dim]
     stats: Tensor  # [batch, q_len, heads, splits, 2]
+
+
+@triton.jit
+def store_partials(sums, stats, slots, valid_rows, acc, row_max, total):
+    channels = tl.arange(0, acc.shape[1])[None, :]
+    tl.store(sums + slots[:, None] * acc.shape[1] + channels, acc, mask=valid_rows[:, None])
+    tl.store(stats + 2 * slots, row_max, mask=valid_rows)
+    tl.store(stats + 2 * slots + 1, total, mask=valid_rows)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -76,23 +84,23 @@ def merge_kernel(
 
 
 def empty_partials(q: Tensor, value_dim: int, splits: int) -> Partials:
-    batch, heads, q_len, _ = q.shape
-    shape = (batch, q_len, heads, splits)
+    """``q`` is ``[batch, heads, q_len, dim]``, or ``[tokens, heads, dim]``."""
+    shape = (q.shape[0], q.shape[2] if q.dim() == 4 else 1, q.shape[1], splits)
     return Partials(
         q.new_empty((*shape, padded_dim(value_dim)), dtype=torch.float32),
         q.new_empty((*shape, 2), dtype=torch.float32),
     )
 
 
-def can_merge_by_token(call: AttentionCall, scheme: QuantScheme, splits: int) -> bool:
-    """Whether the merge should finish a scale that spans all heads of a token."""
+def fused_scheme(call: AttentionCall, splits: int) -> QuantScheme | None:
+    """The output quant, if the last attention kernel can finish it; a light pass takes the rest."""
+    scheme = call.output_quant
+    if scheme is None or fits_in_a_head(scheme, call.value_dim):
+        return scheme
     one_token = call.batch == 1 and call.q_len == 1
+    by_token = scheme.granularity == "token" or (scheme.granularity == "tensor" and one_token)
     values = power_of_two(call.heads) * padded_dim(call.value_dim)
-    return (
-        (scheme.granularity == "token" or (scheme.granularity == "tensor" and one_token))
-        and values <= _VALUES_AT_ONCE
-        and values * splits <= _TOKEN_VALUES
-    )
+    return scheme if by_token and splits > 1 and values * splits <= _TOKEN_VALUES else None
 
 
 def merge(
@@ -106,10 +114,10 @@ def merge(
     by_token = quant is not None and quant.granularity in ("token", "tensor")
     block_heads = power_of_two(heads) if by_token else 1
     block_splits = min(power_of_two(splits), _VALUES_AT_ONCE // (block_heads * v_padded))
+    out_strides = (*broadcast_strides(outputs.out, 4)[:-1], 0)[:3]
     launch(
         merge_kernel, (batch * q_len * (1 if by_token else heads),),
-        *partials, splits, outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales,
-        static_scale,
+        *partials, splits, outputs.out, out_strides, outputs.scales, static_scale,
         Q_LEN=q_len, HEADS=heads, V_DIM=call.value_dim, V_PADDED=v_padded,
         BLOCK_HEADS=block_heads, BLOCK_SPLITS=block_splits, NATURAL=call.mask_kind == "bias",
         MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),

@@ -12,13 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa_kernels.plan import ceil_div, power_of_two
+from fa_kernels.plan import AMAX_PROGRAMS, ceil_div, power_of_two
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.quant_steps import dynamic_scale, magnitude_bits, quant_constant, scaled
-
-_AMAX_PROGRAMS = 1024
 
 
 @triton.jit
@@ -97,12 +95,12 @@ def quantize_into(
         "HEADS": heads, "DIM": dim, "GROUP": group, "PADDED": padded, "DENSE": dense,
         "GROUPS": groups, "num_warps": min(max(padded // 1024, 4), 16),
     }  # fmt: skip
-    partial_amax, partial_count = None, min(blocks, _AMAX_PROGRAMS)
+    partial_amax, partial_count = None, min(blocks, AMAX_PROGRAMS)
     if scheme.granularity == "tensor":
         partial_amax = x.new_empty(partial_count, dtype=torch.int32)
         launch(amax_kernel, (partial_count,), *source, partial_amax, **shape)
     launch(
         quant_kernel, (blocks,),
         *source, codes, None if scheme.is_static else scales, static_scale, partial_amax,
-        partial_count, QUANT=quant_constant(scheme), PARTIALS=_AMAX_PROGRAMS, **shape,
+        partial_count, QUANT=quant_constant(scheme), PARTIALS=AMAX_PROGRAMS, **shape,
     )  # fmt: skip

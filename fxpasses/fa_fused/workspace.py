@@ -1,0 +1,52 @@
+"""How much scratch memory `paged_attention` may take."""
+
+from __future__ import annotations
+
+import torch
+
+from fa_fused import config
+from fa_kernels.call import AttentionCall, Paging
+from fa_kernels.plan import ceil_div, paged_plan, partial_bytes, unfused_quant_bytes
+from fa_kernels.target import NAMED_TARGETS, target_of
+
+
+def workspace_bytes(
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    *,
+    max_batch: int,
+    max_length: int,
+    max_tokens: int | None = None,
+    page_size: int = 64,
+    window: int | None = None,
+    quantized_output: bool = False,
+    target: str | None = None,
+) -> int:
+    """The most that one call within these limits allocates, beyond its results.
+
+    ``max_length`` is what a row of the block tables has room for. ``max_tokens`` is for calls
+    with ``cu_seqlens_q``. ``target`` names a GPU; the default is the current one, or else sm90.
+    """
+    sizes = heads, kv_heads, head_dim, max_batch, max_length, page_size
+    if min(*sizes, 1 if max_tokens is None else max_tokens, 1 if window is None else window) < 1:
+        raise ValueError("every size and limit must be positive")
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
+    config.checked({"target": target})
+    gpu = NAMED_TARGETS[target] if target else target_of(torch.device("cuda"))
+    capacity = ceil_div(max_length, page_size) * page_size
+
+    def call(batch: int, tokens: int, q_len: int | None) -> AttentionCall:
+        dtype, paging = torch.float16, Paging(page_size, tokens, window)
+        shape = batch, heads, kv_heads, q_len, capacity, head_dim, head_dim
+        return AttentionCall(gpu, dtype, *shape, 1.0, dtype, dtype, paging=paging)
+
+    # Splits never fall with the length, but tokens x splits is not monotonic in the tokens.
+    # Ragged tokens get the most splits when they all belong to one sequence.
+    calls = [call(batch, batch, 1) for batch in range(1, max_batch + 1)]
+    calls += [call(1, tokens, None) for tokens in range(1, (max_tokens or 0) + 1)]
+    return max(
+        partial_bytes(each, paged_plan(each)) + quantized_output * unfused_quant_bytes(each)
+        for each in calls
+    )

@@ -1,0 +1,83 @@
+"""The paged cache in plain PyTorch. It reads lengths on the host, so no CUDA graph can hold it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from fa_kernels.call import AttentionCall, PagedInputs
+from fa_kernels.reference.attention import grouped_matmul, rounded
+from fa_kernels.reference.quant import saturating_cast
+from fa_kernels.scheme import FP8_DTYPES
+
+_QUERIES_AT_ONCE = 256
+
+
+def _by_head(scale: Tensor | None) -> Tensor | float:
+    """Broadcasts against ``[..., heads, *, dim]``."""
+    return 1.0 if scale is None else scale.float().reshape(-1, 1, 1)
+
+
+def append(x: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> None:
+    pages, _, page_size, _ = cache.shape
+    inside = (slots >= 0) & (slots < pages * page_size)
+    values = (x[inside].float()[:, :, None] / _by_head(scale))[:, :, 0]
+    stored = saturating_cast(values, cache.dtype) if cache.dtype in FP8_DTYPES else values
+    slots = slots[inside].long()
+    cache[slots // page_size, :, slots % page_size] = stored.to(cache.dtype)
+
+
+def paged_attention(call: AttentionCall, inputs: PagedInputs) -> Tensor:
+    assert call.kv_len is not None
+    tokens = inputs.q.shape[0]
+    q = inputs.q.transpose(0, 1).float()
+    if call.quantizes_query and inputs.q_scale is None:
+        q = rounded(q, (-1,), call.query_dtype)
+    elif call.quantizes_query:
+        q_scale = _by_head(inputs.q_scale)
+        q = saturating_cast(q / q_scale, call.query_dtype).float() * q_scale
+
+    edges = list(range(tokens + 1))
+    if inputs.cu_seqlens_q is not None:
+        edges = [0, *inputs.cu_seqlens_q[1:].clamp(0, tokens).tolist()]
+    lengths = inputs.seq_lens.clamp(0, call.kv_len).tolist()
+    out = inputs.q.new_zeros((tokens, call.heads, call.value_dim))
+    for sequence, (begin, end) in enumerate(itertools.pairwise(edges)):
+        for start in range(begin, end, _QUERIES_AT_ONCE):
+            stop = min(start + _QUERIES_AT_ONCE, end)
+            positions = range(lengths[sequence] - end + start, lengths[sequence] - end + stop)
+            rows = _attend(call, inputs, q[:, start:stop], sequence, positions)
+            out[start:stop] = rows.transpose(0, 1)
+    return out
+
+
+def _attend(
+    call: AttentionCall, inputs: PagedInputs, q: Tensor, sequence: int, positions: range
+) -> Tensor:
+    """``[heads, queries, value_dim]`` for the queries at these positions of one sequence."""
+    assert call.paging is not None
+    page_size, window, softcap = call.paging.page_size, call.paging.window, call.paging.softcap
+    first = max(0, positions.start - window + 1) if window else 0
+    keys = torch.arange(first, max(first, positions.stop), device=q.device)
+    pages = inputs.block_tables[sequence, keys // page_size].long()
+    exists = (pages >= 0) & (pages < inputs.k_cache.shape[0])
+    keys, pages = keys[exists], pages[exists]
+    k, v = (
+        cache[pages, :, keys % page_size].float().transpose(0, 1) * _by_head(scale)
+        for cache, scale in ((inputs.k_cache, inputs.k_scale), (inputs.v_cache, inputs.v_scale))
+    )
+    if len(keys) == 0:
+        return q.new_zeros((*q.shape[:2], call.value_dim))
+
+    logits = grouped_matmul(q[None], k.mT[None])[0] * call.scale
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    distance = torch.arange(positions.start, positions.stop, device=q.device)[:, None] - keys
+    logits = logits.where((distance >= 0) & (distance < (window or math.inf)), -math.inf)
+    sinks = -math.inf if inputs.sinks is None else _by_head(inputs.sinks)
+    logits = torch.cat([logits, logits.new_zeros((*logits.shape[:2], 1)) + sinks], -1)
+    weights = logits.softmax(-1).where(logits.amax(-1, keepdim=True) != -math.inf, 0)
+    return grouped_matmul(weights[None, ..., :-1], v[None])[0]

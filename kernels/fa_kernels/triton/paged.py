@@ -1,0 +1,200 @@
+"""Split-KV attention over a paged cache: decode, multi-token decode and ragged prefill at once.
+
+As in `decode`, a program's rows are the (token, head) pairs of one KV head of one sequence, and
+the keys that they can see are shared evenly among the splits. With ragged queries the grid is an
+upper bound, and a program finds its sequence by bisection, so the host reads no length. Tokens
+after the last sequence form one more, empty, sequence, and get zeros.
+
+Keys outside the live range, and pages outside the cache, are never loaded: both may hold NaN.
+A sink is one more logit with no value, and starts the sum of the first split.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs, empty_paged_outputs
+from fa_kernels.plan import padded_dim, paged_plan
+from fa_kernels.replay import launch
+from fa_kernels.triton.arguments import TRITON_DTYPES, head_stride
+from fa_kernels.triton.attention_steps import (
+    LOG2E,
+    NEG_INF,
+    add_values,
+    normalized,
+    softmax_step,
+    summed_values,
+)
+from fa_kernels.triton.merge import empty_partials, fused_scheme, merge, store_partials
+from fa_kernels.triton.prologue import quantized_rows
+from fa_kernels.triton.quant import quantize_into
+from fa_kernels.triton.quant_steps import quant_constant, store_output
+
+
+@triton.jit
+def _query_edge(cu_seqlens, stride, sequence, batch, tokens):
+    edge = tl.load(cu_seqlens + sequence * stride, mask=sequence <= batch, other=tokens)
+    return tl.where(sequence == 0, 0, tl.minimum(tl.maximum(edge, 0), tokens)).to(tl.int32)
+
+
+@triton.jit
+def _find_sequence(
+    cu_seqlens, stride, row_tile, batch, tokens, GROUP: tl.constexpr, ROWS: tl.constexpr
+):
+    """Sequence s owns the row tiles from ``edge(s) * GROUP // ROWS + s`` on."""
+    low, high = 0, batch + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        owned_from = _query_edge(cu_seqlens, stride, middle, batch, tokens) * GROUP // ROWS + middle
+        low = tl.where(owned_from <= row_tile, middle, low)
+        high = tl.where(owned_from <= row_tile, high, middle)
+    begin = _query_edge(cu_seqlens, stride, low, batch, tokens)
+    count = _query_edge(cu_seqlens, stride, low + 1, batch, tokens) - begin
+    return low, begin, count, row_tile - (begin * GROUP // ROWS + low)
+
+
+@triton.jit
+def _load_keys(cache, strides, pages, offsets, used, DIM: tl.constexpr, PADDED: tl.constexpr):
+    rows = cache + pages.to(tl.int64) * strides[0] + offsets.to(tl.int64) * strides[2]
+    channels = tl.arange(0, PADDED)[None, :]
+    return tl.load(rows[:, None] + channels, mask=used[:, None] & (channels < DIM), other=0.0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "table_stride", "entry_stride", "lens_stride", "cu_stride", "batch", "tokens",
+        "page_count", "capacity", "window", "splits",
+    ],
+    do_not_specialize_on_alignment=["tables", "seq_lens", "cu_seqlens"],
+)  # fmt: skip
+def paged_kernel(
+    q, q_strides, k, k_strides, v, v_strides, tables, table_stride, entry_stride,
+    seq_lens, lens_stride, cu_seqlens, cu_stride, q_scale, k_scale, v_scale, sinks, head_strides,
+    partial_sums, partial_stats, out, out_scales, static_scale,
+    scale, softcap, batch, tokens, page_count, capacity, window, splits,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, FP8_QUERY: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,
+):  # fmt: skip
+    split = tl.program_id(0) % splits
+    kv_head = (tl.program_id(0) // splits % KV_HEADS).to(tl.int64)
+    row_tile = tl.program_id(0) // splits // KV_HEADS
+    if cu_seqlens is None:
+        PER_SEQUENCE: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+        sequence = row_tile // PER_SEQUENCE
+        begin, count, row_tile = sequence, 1, row_tile % PER_SEQUENCE
+    else:
+        sequence, begin, count, row_tile = _find_sequence(
+            cu_seqlens, cu_stride, row_tile, batch, tokens, GROUP, ROWS
+        )
+    packed = row_tile * ROWS + tl.arange(0, ROWS)
+    valid_rows = packed < count * GROUP
+    heads = kv_head * GROUP + packed % GROUP
+    token = (begin + packed // GROUP).to(tl.int64)
+
+    sequence = sequence.to(tl.int64)
+    length = tl.load(seq_lens + sequence * lens_stride, mask=sequence < batch, other=0)
+    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    end = length - count + packed // GROUP + 1
+    first = end - window
+    span_first = tl.maximum(length - count + row_tile * ROWS // GROUP + 1 - window, 0)
+    span_end = tl.minimum(length - count + (row_tile * ROWS + ROWS - 1) // GROUP + 1, length)
+    span_end = tl.where(row_tile * ROWS < count * GROUP, tl.maximum(span_end, 0), 0)
+    share = tl.cdiv(tl.maximum(tl.cdiv(span_end, KEYS) - span_first // KEYS, 0), splits)
+    start = span_first // KEYS + split * share
+    stop = tl.minimum(start + share, tl.cdiv(span_end, KEYS))
+
+    channels = tl.arange(0, PADDED)[None, :]
+    q_rows = q + token * q_strides[0] + heads * q_strides[1]
+    q_valid = valid_rows[:, None] & (channels < DIM)
+    q_tile = tl.load(q_rows[:, None] + channels * q_strides[2], mask=q_valid, other=0.0)
+    factor = tl.full((ROWS,), LOG2E, tl.float32) * scale
+    if FP8_QUERY:
+        if q_scale is None:
+            q_tile, row_scale = quantized_rows(q_tile.to(tl.float32), tl.float8e4nv)
+        else:
+            row_scale = tl.load(q_scale + heads * head_strides[0]).to(tl.float32)
+            q_tile = (q_tile.to(tl.float32) / row_scale[:, None]).to(tl.float8e4nv)
+        factor *= row_scale
+    if k_scale is not None:
+        factor *= tl.load(k_scale + kv_head * head_strides[1]).to(tl.float32)
+
+    acc = tl.zeros((ROWS, V_PADDED), tl.float32)
+    row_max = tl.full((ROWS,), NEG_INF, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + heads * head_strides[3]).to(tl.float32) * LOG2E
+        row_max = tl.where(split == 0, sink, NEG_INF)
+        total = tl.where(row_max == NEG_INF, 0.0, 1.0)
+    k += kv_head * k_strides[1]
+    v += kv_head * v_strides[1]
+    tables += sequence * table_stride
+    for tile in range(start, stop):
+        keys = tile * KEYS + tl.arange(0, KEYS)
+        used = (keys >= span_first) & (keys < span_end)
+        if PAGE % KEYS == 0:
+            pages = tl.load(tables + tile // (PAGE // KEYS) * entry_stride)
+        else:
+            pages = tl.load(tables + keys // PAGE * entry_stride, mask=used, other=-1)
+        used = used & (pages >= 0) & (pages < page_count)
+        k_tile = _load_keys(k, k_strides, pages, keys % PAGE, used, DIM, PADDED)
+        v_tile = _load_keys(v, v_strides, pages, keys % PAGE, used, V_DIM, V_PADDED)
+        logits = tl.dot(q_tile, tl.trans(k_tile.to(q_tile.dtype))) * factor[:, None]
+        if softcap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1), and logits are in log2 units
+            logits = (2.0 / (tl.exp2(logits * (2.0 / softcap)) + 1.0) - 1.0) * (softcap * -LOG2E)
+        visible = used[None, :]
+        if cu_seqlens is not None:
+            visible = visible & (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
+        logits = tl.where(visible, logits, NEG_INF)
+        weights, rescale, row_max, _, total = softmax_step(
+            logits, factor, row_max, row_max, total, True, False, False
+        )
+        acc = add_values(acc, rescale, weights, v_tile)
+
+    acc = summed_values(acc, v.dtype.element_ty)
+    if v_scale is not None:
+        acc *= tl.load(v_scale + kv_head * head_strides[2]).to(tl.float32)
+    token_heads = token * (KV_HEADS * GROUP) + heads
+    if partial_sums is None:
+        store_output(
+            normalized(acc, total), out + token_heads * V_DIM, valid_rows, out_scales, token_heads,
+            static_scale, V_DIM, MODEL_DTYPE, QUANT, QUANT_GROUP,
+        )  # fmt: skip
+    else:
+        slots = token_heads * splits + split
+        store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
+
+
+def paged_attention(call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+    assert call.paging is not None and call.kv_len is not None
+    q, k, v, tables, seq_lens, cu_seqlens = inputs[:6]
+    by_head = inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.sinks
+    plan = paged_plan(call)
+    fused = fused_scheme(call, plan.splits)
+    outputs = empty_paged_outputs(q, call.value_dim, fused)
+    partials = empty_partials(q, call.value_dim, plan.splits) if plan.splits > 1 else None
+    quant = None if partials else fused
+    launch(
+        paged_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
+        q, q.stride(), k, k.stride()[:3], v, v.stride()[:3], tables, *tables.stride(),
+        seq_lens, seq_lens.stride(0), cu_seqlens, 0 if cu_seqlens is None else cu_seqlens.stride(0),
+        *by_head, tuple(map(head_stride, by_head)),
+        *((*partials, None, None) if partials else (None, None, *outputs)), inputs.out_scale,
+        call.scale, call.paging.softcap, call.batch, q.shape[0], k.shape[0], call.kv_len,
+        min(call.paging.window or call.kv_len, call.kv_len), plan.splits,
+        KV_HEADS=call.kv_heads, GROUP=call.group, PAGE=call.paging.page_size, DIM=call.head_dim,
+        PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim, V_PADDED=padded_dim(call.value_dim),
+        ROWS=plan.tiling.rows, KEYS=plan.tiling.keys, FP8_QUERY=call.quantizes_query,
+        MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
+        QUANT_GROUP=quant.group_size if quant else 0,
+        num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
+    )  # fmt: skip
+    if partials:
+        merge(call, partials, outputs, fused, inputs.out_scale)
+    if call.output_quant and not fused:
+        tokens = outputs.out.unsqueeze(0)
+        outputs = empty_paged_outputs(q, call.value_dim, call.output_quant)
+        quantize_into(*outputs, tokens, call.output_quant, inputs.out_scale)
+    return outputs

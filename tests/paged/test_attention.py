@@ -1,0 +1,174 @@
+"""`paged_attention` on each backend: against float64, and on faults that others have shipped."""
+
+import math
+
+import pytest
+import torch
+
+import fa_fused
+from fa_kernels import plan, replay
+from fa_kernels.reference.quant import quantize
+from fa_kernels.scheme import QuantScheme
+from support import numerics, paging
+from support.compiling import DEVICE
+from support.paging import E4M3, paged, running_count
+
+backends = pytest.mark.parametrize("backend", ["triton", "reference"])
+caches = pytest.mark.parametrize("dtype", [E4M3, torch.float16], ids=["fp8", "fp16"])
+
+
+def random_case(lengths, counts, heads=4, kv_heads=2, dim=32):
+    # Values that FP8 holds exactly, so that any error is attention's own.
+    sequences = [torch.randn(2, n, kv_heads, dim).to(E4M3).float().unbind() for n in lengths]
+    return torch.randn(sum(counts), heads, dim).to(DEVICE, torch.float16), sequences
+
+
+def check(backend, dtype, lengths, counts=None, page_size=16, shape=(), **options):
+    ragged = {"cu_seqlens_q": running_count(counts)} if counts else {}
+    counts = counts or [1] * len(lengths)
+    q, sequences = random_case(lengths, counts, *shape)
+    out = paging.run(backend, q, *paged(sequences, page_size, dtype), **ragged, **options)
+    error = numerics.relative_error(out, paging.exact(q, sequences, counts, **options))
+    assert error < (numerics.FP8_OUTPUT if dtype == E4M3 else numerics.MODEL_DTYPE)
+
+
+@backends
+@caches
+@pytest.mark.parametrize("page_size", [16, 48, 256])
+def test_decode(backend, dtype, page_size):
+    check(backend, dtype, [1, 300, 0, 77], page_size=page_size)
+
+
+@backends
+@caches
+@pytest.mark.parametrize("counts", [[1, 3, 0, 2], [1, 70, 0, 77]], ids=["short", "prefill"])
+@pytest.mark.parametrize("feature", [None, "window", "softcap", "sinks"])
+def test_ragged_batch(backend, dtype, counts, feature):
+    features = {"window": 40, "softcap": 1.5, "sinks": torch.linspace(-1, 4, 4, device=DEVICE)}
+    options = {feature: features[feature]} if feature else {}
+    check(backend, dtype, [1, 200 if counts[1] > 3 else 300, 9, 77], counts, **options)
+
+
+@pytest.mark.parametrize("counts", [None, [2, 9]])
+@pytest.mark.parametrize("shape", [(28, 4, 80), (64, 1, 64), (80, 1, 32), (5, 1, 96), (2, 2, 256)])
+def test_head_shapes(shape, counts):
+    check("triton", E4M3, [40, 70], counts, shape=shape)
+
+
+@backends
+def test_scales_by_head(backend):
+    q, sequences = random_case([90], [1])
+    scales = {"k_scale": torch.tensor([0.5, 2.0]), "v_scale": torch.tensor([4.0, 0.25])}
+    real = [(k * scales["k_scale"][:, None], v * scales["v_scale"][:, None]) for k, v in sequences]
+    scales["q_scale"] = torch.tensor([0.01, 0.02, 0.03, 0.04])
+    out = paging.run(backend, q, *paged(sequences), **{n: s.to(DEVICE) for n, s in scales.items()})
+    assert numerics.relative_error(out, paging.exact(q, real, [1])) < numerics.FP8_ATTENTION
+
+
+@pytest.mark.parametrize("lengths", [[20, 30], [20, 600], [600]])
+@pytest.mark.parametrize("scheme", ["static", "tensor", "token", "group group_size=16"])
+def test_fused_quant_equals_a_separate_one(scheme, lengths):
+    q, sequences = random_case(lengths, [1] * len(lengths))
+    cache, sinks = paged(sequences), torch.ones(4, device=DEVICE)
+    scale = torch.tensor([0.002], device=DEVICE) if scheme == "static" else None
+    codes, scales = paging.run("triton", q, *cache, quant=scheme, out_scale=scale, sinks=sinks)
+    plain = paging.run("triton", q, *cache, sinks=sinks).flatten(1)
+    expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), scale)
+    torch.testing.assert_close(scales, expected_scales, rtol=2**-10, atol=0)
+    assert (codes.flatten(1).float() != expected.float()).float().mean() < 0.01
+
+
+def known(logits, values, dim=64):
+    k = torch.zeros(len(logits), 1, dim)
+    k[:, 0, 0] = torch.as_tensor(logits)
+    return k, torch.as_tensor(values).float()[:, None, None].expand_as(k)
+
+
+def e0(tokens=1, strength=1.0):
+    q = torch.zeros(tokens, 1, 64, dtype=torch.float16, device=DEVICE)
+    q[..., 0] = strength
+    return q
+
+
+def firsts(out):
+    return out[:, 0, 0].float().tolist()
+
+
+@backends
+@caches
+class TestKnownAnswers:
+    def test_each_scale_applies_once(self, backend, dtype):
+        cache = paged([known([2 / 0.125, 0], [4 / 2, 0])], dtype=dtype)
+        values = {"q_scale": 0.5, "k_scale": 0.125, "v_scale": 2.0}
+        scales = {name: torch.tensor(x, device=DEVICE) for name, x in values.items()}
+        for scale, answer in ((1.0, 2.924), (3.0, 3.810)):
+            out = paging.run(backend, e0(1, 0.5), *cache, scale=scale, **scales)
+            assert firsts(out) == pytest.approx([answer], abs=0.003)
+
+    def test_empty_sequence(self, backend, dtype):
+        cache = paged([known([0] * n, [1] * n) for n in (5, 5, 5, 0)], dtype=dtype)
+        codes, scale = paging.run(backend, e0(4), *cache, quant="tensor")
+        assert firsts(codes.float() * scale) == pytest.approx([1, 1, 1, 0])
+
+    def test_window_edge_with_stale_tokens_behind_it(self, backend, dtype):
+        cache = paged([known([0] * 8, [math.nan] * 4 + [4, 5, 6, 7])], dtype=dtype)
+        assert firsts(paging.run(backend, e0(), *cache, window=4)) == [5.5]
+
+    def test_causal_alignment_and_tokens_of_no_sequence(self, backend, dtype):
+        cache = paged([known([0] * 5, range(5))], dtype=dtype)
+        out = paging.run(backend, e0(40), *cache, cu_seqlens_q=running_count([2]))
+        assert firsts(out) == [1.5, 2] + [0] * 38
+
+    @pytest.mark.parametrize("splits", [1, 2, 8])
+    def test_a_sink_counts_once(self, backend, dtype, splits, monkeypatch):
+        monkeypatch.setattr(plan, "_MOST_SPLITS", splits)
+        monkeypatch.setattr(replay, "_recordings", {})
+        cache = paged([known([0] * 1024, [1] * 1024)], 64, dtype)
+        sinks = torch.tensor([math.log(1024)], device=DEVICE)
+        assert firsts(paging.run(backend, e0(), *cache, sinks=sinks)) == [0.5]
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_probabilities_do_not_clip(self, backend, dtype, order):
+        logits, values = ([0] * 128 + [2.5] * 128)[::order], ([0] * 128 + [1] * 128)[::order]
+        out = paging.run(backend, e0(), *paged([known(logits, values)], dtype=dtype), scale=1.0)
+        assert firsts(out) == pytest.approx([0.9241], abs=0.001)
+
+    def test_pages_and_lengths_out_of_range_read_nothing(self, backend, dtype):
+        k, v, tables, lengths = paged([known([0] * 32, [1] * 16 + [3] * 16)] * 3, dtype=dtype)
+        tables[0, 1], lengths[1], lengths[2] = 2**31 - 1, 2**31 - 1, -5
+        assert firsts(paging.run(backend, e0(3), k, v, tables, lengths)) == [1, 2, 0]
+
+
+@pytest.mark.gpu
+class TestOnGpu:
+    @pytest.mark.parametrize("tokens", [1, 70])
+    def test_sums_stay_exact_in_one_split_of_128k_keys(self, tokens, monkeypatch):
+        monkeypatch.setattr(plan, "_MOST_SPLITS", 1)
+        monkeypatch.setattr(replay, "_recordings", {})
+        cache = paged([known(torch.zeros(131072), torch.full((131072,), 1.875))], 256)
+        out = paging.run("triton", e0(tokens), *cache, cu_seqlens_q=running_count([tokens]))
+        assert firsts(out) == pytest.approx([1.875] * tokens, rel=0.001)
+
+    def test_a_graph_follows_lengths_and_scales(self):
+        q, sequences = random_case([131073], [1])
+        *cache, lengths = paged(sequences, 256, width=1024)
+        v_scale = torch.ones(1, device="cuda")
+        lengths.fill_(1)
+        fa_fused.paged_attention(q, *cache, lengths, v_scale=v_scale)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = fa_fused.paged_attention(q, *cache, lengths, v_scale=v_scale)
+        for factor, live in enumerate((17, 4097, 131073), 1):
+            lengths.fill_(live), v_scale.fill_(factor), graph.replay()
+            expected = paging.exact(q, [[x[:live] for x in sequences[0]]], [1]) * factor
+            assert numerics.relative_error(out, expected) < numerics.FP8_OUTPUT
+
+    def test_a_page_beyond_32_bit_offsets_and_batch_65536(self):
+        k, v = torch.zeros(2, 131073, 8, 16, 128, dtype=E4M3, device="cuda")
+        new = torch.full((1, 8, 128), 3.0, dtype=torch.float16, device="cuda")
+        fa_fused.append_kv(new, new, k, v, torch.tensor([131072 * 16], device="cuda"))
+        tables = torch.full((65536, 1), 131072, device="cuda")
+        out = fa_fused.paged_attention(
+            new.expand(65536, -1, -1), k, v, tables, tables[:, 0] // 131072
+        )
+        assert (out == 3).all()

@@ -1,0 +1,68 @@
+"""`workspace_bytes` against what the launcher really allocates."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import fa_fused
+from fa_kernels.call import PagedInputs
+from fa_kernels.paged_ops import describe_paged
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.triton import paged
+from support.compiling import DEVICE
+from support.paging import E4M3
+
+SHAPE = (32, 8, 128)
+
+
+def allocated(batch, length, tokens=None, window=None, quant=None):
+    """The bytes of all allocations but the results. Only the launches are left out."""
+    q = torch.empty(tokens or batch, 32, 128, dtype=torch.bfloat16, device=DEVICE)
+    cache = torch.empty(1, 8, 64, 128, dtype=E4M3, device=DEVICE)
+    tables = torch.empty(batch, length // 64, dtype=torch.int32, device=DEVICE)
+    inputs = PagedInputs(
+        q, cache, cache, tables, tables[:, 0], tokens and tables.new_empty(batch + 1)
+    )
+    scheme = quant and QuantScheme(quant)
+    call = describe_paged(inputs, NAMED_TARGETS["sm90"], None, window, None, E4M3, scheme)
+    made, new_empty = [], torch.Tensor.new_empty
+
+    def note(*args, **kwargs):
+        made.append(new_empty(*args, **kwargs))
+        return made[-1]
+
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", note),
+        mock.patch("fa_kernels.triton.paged.launch"),
+        mock.patch("fa_kernels.triton.merge.launch"),
+        mock.patch("fa_kernels.triton.quant.launch"),
+    ):
+        results = paged.paged_attention(call, inputs)
+    return sum(tensor.nbytes for tensor in made) - sum(tensor.nbytes for tensor in results)
+
+
+def bound(**limits):
+    return fa_fused.workspace_bytes(*SHAPE, target="sm90", **limits)
+
+
+def test_a_window_bounds_the_workspace():
+    assert allocated(1, 4096, window=1024) == allocated(1, 1 << 20, window=1024) > 0
+    assert allocated(1, 4096) < allocated(1, 1 << 20)
+    assert bound(max_batch=1, max_length=1 << 20, window=1024) == allocated(1, 4096, window=1024)
+
+
+def test_the_bound_is_reached_below_the_largest_batch():
+    by_batch = [allocated(batch, 8192) for batch in range(1, 41)]
+    assert bound(max_batch=40, max_length=8192) == max(by_batch) > by_batch[-1]
+
+
+@pytest.mark.parametrize("quant", [None, "tensor"])
+@pytest.mark.parametrize("window", [None, 500])
+def test_the_bound_covers_ragged_batches(window, quant):
+    limits = {"max_batch": 9, "max_tokens": 300, "max_length": 65536}
+    most = bound(**limits, window=window, quantized_output=bool(quant))
+    for batch, tokens in ((1, 1), (1, 9), (2, 16), (9, 9), (3, 111), (1, 300), (9, 300)):
+        for length in (128, 8256, 65536):
+            assert allocated(batch, length, tokens, window, quant) <= most

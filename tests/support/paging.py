@@ -1,0 +1,65 @@
+"""Paged caches for tests: shuffled pages, and NaN wherever no live token is."""
+
+import itertools
+import math
+
+import torch
+
+import fa_fused
+from fa_kernels.backends import BACKENDS
+from fa_kernels.call import PagedInputs
+from fa_kernels.paged_ops import describe_paged
+from fa_kernels.scheme import QuantScheme
+from support.compiling import DEVICE
+
+E4M3 = torch.float8_e4m3fn
+
+
+def paged(sequences, page_size=16, dtype=E4M3, width=None):
+    """``sequences`` holds a (k, v) of ``[length, kv_heads, dim]`` each. Returns four arguments."""
+    counts = [-(-len(k) // page_size) for k, _ in sequences]
+    order = iter(torch.randperm(sum(counts) + 1).tolist())
+    _, kv_heads, dim = sequences[0][0].shape
+    # Token-major pages in one buffer: only the last dimension has its dense stride.
+    caches = torch.full((sum(counts) + 1, 2, page_size, kv_heads, dim), math.nan)
+    tables = torch.full((len(sequences), width or max(counts) + 1), -1, dtype=torch.int32)
+    for row, (k, v) in enumerate(sequences):
+        for index in range(counts[row]):
+            tables[row, index] = page = next(order)
+            part = torch.stack([k, v])[:, index * page_size : (index + 1) * page_size]
+            caches[page, :, : part.shape[1]] = part
+    k_cache, v_cache = caches.to(dtype).to(DEVICE).transpose(2, 3).unbind(1)
+    lengths = torch.tensor([len(k) for k, _ in sequences], dtype=torch.int32)
+    return k_cache, v_cache, tables.to(DEVICE), lengths.to(DEVICE)
+
+
+def running_count(counts):
+    return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=DEVICE)
+
+
+def run(backend, q, *cache, quant=None, **options):
+    """`paged_attention` on one backend. On a CPU, "triton" is its interpreter."""
+    if quant is None and (backend == "reference" or DEVICE == "cuda"):
+        fa_fused.paged_attention(q, *cache, backend=backend, **options)  # the second call replays
+        return fa_fused.paged_attention(q, *cache, backend=backend, **options)
+    numbers = [options.pop(name, None) for name in ("scale", "window", "softcap")]
+    inputs = PagedInputs(q, *cache, **options)
+    query_dtype = E4M3 if cache[0].dtype == E4M3 else None
+    call = describe_paged(inputs, None, *numbers, query_dtype, quant and QuantScheme.parse(quant))
+    outputs = BACKENDS[backend].run_paged(call, inputs)
+    return outputs if quant else outputs.out
+
+
+def exact(q, sequences, counts, window=None, softcap=None, sinks=None):
+    """In float64, one sequence at a time. Shares no code with `reference`."""
+    rows = []
+    for queries, (k, v) in zip(q.double().cpu().split(counts), sequences, strict=True):
+        k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        logits = torch.einsum("qhd,khd->hqk", queries, k) * q.shape[2] ** -0.5
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        back = torch.arange(len(k) - len(queries), len(k))[:, None] - torch.arange(len(k))
+        weights = logits.exp() * ((back >= 0) & (back < (window or math.inf)))
+        total = weights.sum(-1, keepdim=True)
+        total = total if sinks is None else total + sinks.double().cpu().exp()[:, None, None]
+        rows.append(torch.einsum("hqk,khd->qhd", (weights / total).nan_to_num(0), v))
+    return torch.cat(rows)
