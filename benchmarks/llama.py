@@ -118,7 +118,7 @@ def peak_bytes(step: harness.Step) -> int:
 def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
     """By the wall clock and without CUDA graphs, so that the cost of launching counts."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(7):
+    for _ in range(41):  # short turns, because the host's speed drifts
         for name, step in steps.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -156,8 +156,8 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         errors = {n: harness.checked_error(n, steps[n](), expected, ERROR_LIMIT) for n in steps}
         peaks = {name: peak_bytes(step) for name, step in steps.items()}
         replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds=5)
-        calls = int(20000 // replayed["stock"])
-        launched = launched_us(steps, min(calls, 20)) if calls else replayed
+        is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
+        launched = launched_us(steps, 5) if is_short else {}
         torch.cuda.empty_cache()
     print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
@@ -193,7 +193,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
                 result["case"],
                 *(f"{us[name]:.0f}" for name in variants),
                 f"{us['stock'] / us['fa_fused']:.2f}x",
-                f"{launched['stock'] / launched['fa_fused']:.2f}x",
+                f"{launched['stock'] / launched['fa_fused']:.2f}x" if launched else "",
                 f"{peaks['stock'] / 2**20:.1f} / {peaks['fa_fused'] / 2**20:.1f}",
                 f"{max(result['error'].values()):.3f}",
             ]

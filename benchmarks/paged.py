@@ -13,11 +13,11 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
 import torch.nn.functional as F
 
 import fa_fused
+import harness
 
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 64
 DECODE = ((1, 4096), (1, 65536), (16, 4096), (64, 4096), (64, 16384), (256, 1024))

@@ -126,3 +126,27 @@ def test_minilm_keeps_its_embeddings_in_fp8():
     cosine = F.cosine_similarity(report.output, embed(*inputs))
     print("cosine to eager:", cosine.tolist())
     assert cosine.min() >= 0.999
+
+
+@pytest.mark.gpu
+def test_generate_under_cuda_graphs():
+    model = transformers.LlamaForCausalLM(tiny_llama().config).to("cuda", torch.bfloat16).eval()
+    tokens = torch.randint(64, (2, 20), device="cuda")
+    padding = (torch.arange(20, device="cuda") >= torch.tensor([[0], [7]], device="cuda")).long()
+    graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    ours = model.generate(
+        tokens,
+        attention_mask=padding,
+        max_new_tokens=12,
+        min_new_tokens=12,
+        cache_implementation="static",
+        compile_config=transformers.CompileConfig(backend=fa_fused.backend(strict=True)),
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs_before
+    padding = F.pad(padding, (0, 11), value=1)
+    positions = (padding.cumsum(1) - 1).clamp(min=0)
+    eager = model(ours.sequences[:, :-1], attention_mask=padding, position_ids=positions).logits
+    error = numerics.relative_error(torch.stack(ours.logits, 1), eager[:, -12:])
+    assert error < 3 * numerics.MODEL_DTYPE

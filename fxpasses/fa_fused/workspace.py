@@ -6,7 +6,13 @@ import torch
 
 from fa_fused import config
 from fa_kernels.call import AttentionCall, Paging
-from fa_kernels.plan import ceil_div, paged_plan, partial_bytes, unfused_quant_bytes
+from fa_kernels.plan import (
+    SHORT_QUERY_ROWS,
+    ceil_div,
+    paged_plan,
+    partial_bytes,
+    unfused_quant_bytes,
+)
 from fa_kernels.target import NAMED_TARGETS, target_of
 
 
@@ -20,6 +26,7 @@ def workspace_bytes(
     max_tokens: int | None = None,
     page_size: int = 64,
     window: int | None = None,
+    cache_dtype: torch.dtype = torch.float8_e4m3fn,
     quantized_output: bool = False,
     target: str | None = None,
 ) -> int:
@@ -40,12 +47,14 @@ def workspace_bytes(
     def call(batch: int, tokens: int, q_len: int | None) -> AttentionCall:
         dtype, paging = torch.float16, Paging(page_size, tokens, window)
         shape = batch, heads, kv_heads, q_len, capacity, head_dim, head_dim
-        return AttentionCall(gpu, dtype, *shape, 1.0, dtype, dtype, paging=paging)
+        return AttentionCall(gpu, dtype, *shape, 1.0, dtype, cache_dtype, paging=paging)
 
     # Splits never fall with the length, but tokens x splits is not monotonic in the tokens.
-    # Ragged tokens get the most splits when they all belong to one sequence.
+    # Ragged tokens get the most splits in the fewest sequences, for either size of row tile.
     calls = [call(batch, batch, 1) for batch in range(1, max_batch + 1)]
-    calls += [call(1, tokens, None) for tokens in range(1, (max_tokens or 0) + 1)]
+    for tokens in range(1, (max_tokens or 0) + 1):
+        short = min(ceil_div(tokens * heads // kv_heads, SHORT_QUERY_ROWS), max_batch)
+        calls += [call(1, tokens, None), call(short, tokens, None)]
     return max(
         partial_bytes(each, paged_plan(each)) + quantized_output * unfused_quant_bytes(each)
         for each in calls

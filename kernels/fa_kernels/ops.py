@@ -120,6 +120,8 @@ def _summary_shapes(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]
 
 
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
+# Only inference graphs hold this op, so it skips autograd's slow, generic fallback.
+_library.impl("attention", torch.library.fallthrough_kernel, "Autograd")
 _library.impl("summarize_mask", _summarize_mask, "CompositeExplicitAutograd")
 torch.library.register_fake("fa_fused::attention", _attention_shapes, lib=_library)
 torch.library.register_fake("fa_fused::summarize_mask", _summary_shapes, lib=_library)

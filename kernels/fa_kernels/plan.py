@@ -15,6 +15,7 @@ ROTATION_BLOCK = 128
 P_SHIFT = 8.0
 P_REACH = 32.0
 
+SHORT_QUERY_ROWS = 32  # up to this many (token, head) pairs a sequence, tiles of 16 waste least
 AMAX_PROGRAMS = 1024  # for a per-tensor scale
 
 _LEAST_SPLIT_KEYS = 128
@@ -34,7 +35,7 @@ class Tiling:
 @dataclasses.dataclass(frozen=True)
 class DecodePlan:
     tiling: Tiling
-    row_tiles: int
+    row_tiles: int  # in the whole batch; for ragged queries, an upper bound
     splits: int
 
 
@@ -79,6 +80,8 @@ def prefill_tiling(call: AttentionCall) -> Tiling:
     tiling = _HOPPER_PREFILL[call.quantizes_query, max(dim, 64)]
     if call.mask_kind in ("bool", "bias"):
         # The mask's tiles need room too, and two blocks should still fit.
+        if dim == 128 and not call.quantizes_query:
+            return Tiling(128, 64, 8, 2, registers=128)
         return dataclasses.replace(tiling, stages=2, registers=None)
     return tiling
 
@@ -86,42 +89,55 @@ def prefill_tiling(call: AttentionCall) -> Tiling:
 def decode_plan(call: AttentionCall) -> DecodePlan:
     """Splits follow the capacity of K; the kernel shares the live keys among them."""
     assert call.batch is not None and call.q_len is not None and call.kv_len is not None
-    target = _target(call)
-    wide = max(call.head_dim, call.value_dim) > 128
-    packed_rows = call.q_len * call.group
-    rows = min(max(power_of_two(packed_rows), 16), 32 if wide else 64)
-    warps = 4 if wide or rows > 16 else 2
-    stages = 3 if wide and target.shared_memory < 128 * 1024 else 4
-    row_tiles = ceil_div(packed_rows, rows)
-    wanted = _splits_to_fill(target, call.batch * call.kv_heads * row_tiles)
-    splits = max(1, min(wanted, call.kv_len // _LEAST_SPLIT_KEYS, _MOST_SPLITS))
-    return DecodePlan(Tiling(rows, 32, warps, stages), row_tiles, splits)
+    rows = _rows_for(call, call.q_len * call.group)
+    row_tiles = call.batch * ceil_div(call.q_len * call.group, rows)
+    return _split_plan(call, rows, row_tiles, call.kv_len)
 
 
 def paged_plan(call: AttentionCall) -> DecodePlan:
-    """``row_tiles`` is for the whole batch, and for ragged queries is an upper bound."""
     paging = call.paging
     assert paging and paging.tokens and call.batch is not None and call.kv_len is not None
-    target = _target(call)
-    wide = max(call.head_dim, call.value_dim) > 128
-    packed_rows = paging.tokens * call.group
-    most_rows = 32 if wide else 64
     if call.q_len == 1:
-        rows = min(max(power_of_two(call.group), 16), most_rows)
+        rows = _rows_for(call, call.group)
         row_tiles = call.batch * ceil_div(call.group, rows)
     else:
-        rows = most_rows if packed_rows > 32 * call.batch else 16
+        packed_rows = paging.tokens * call.group
+        rows = _rows_for(call, 16 if packed_rows <= SHORT_QUERY_ROWS * call.batch else 64)
         # Each sequence may leave a tile partly empty, and so may the tokens that belong to none.
         row_tiles = packed_rows // rows + call.batch + 1
-    tiling = _paged_tiling(rows, wide, call.has_fp8_cache, target)
-
     # The keys that a tile of queries can reach: the window, and the tile's own new tokens.
     reach = min(call.kv_len, paging.window + rows) if paging.window else call.kv_len
-    programs = row_tiles * call.kv_heads
-    filling = min(_splits_to_fill(target, programs), reach // _LEAST_SPLIT_KEYS)
+    return _split_plan(call, rows, row_tiles, reach)
+
+
+def _is_wide(call: AttentionCall) -> bool:
+    return max(call.head_dim, call.value_dim) > 128
+
+
+def _rows_for(call: AttentionCall, packed_rows: int) -> int:
+    return min(max(power_of_two(packed_rows), 16), 32 if _is_wide(call) else 64)
+
+
+def _split_plan(call: AttentionCall, rows: int, row_tiles: int, reach: int) -> DecodePlan:
+    target = _target(call)
+    programs, processors = row_tiles * call.kv_heads, target.multiprocessors
+    is_small = rows == 16 and not _is_wide(call)
+    # Two programs a multiprocessor saturate memory, and more only lengthen the merge. An FP8
+    # cache takes more arithmetic a byte, which eight programs of one warp hide best.
+    at_once = 8 if is_small and call.has_fp8_cache else 2
+    filling = min(ceil_div(at_once * processors * 31 // 32, programs), reach // _LEAST_SPLIT_KEYS)
     # One long sequence among short ones must not be left to a single program.
-    balancing = min(reach // _MOST_SPLIT_KEYS, 16 * target.multiprocessors // programs)
-    return DecodePlan(tiling, row_tiles, min(max(filling, balancing, 1), _MOST_SPLITS))
+    balancing = min(reach // _MOST_SPLIT_KEYS, 16 * processors // programs) if call.paging else 1
+    splits = min(max(filling, balancing, 1), _MOST_SPLITS)
+    if not is_small:
+        tiling = Tiling(rows, 64 if call.paging and not _is_wide(call) else 32, 4, 3)
+    elif not call.has_fp8_cache:
+        tiling = Tiling(rows, 32, 2, 4)
+    elif programs * splits <= 2 * processors:
+        tiling = Tiling(rows, 64, 4, 3)
+    else:
+        tiling = Tiling(rows, 32, 1, 3)
+    return DecodePlan(tiling, row_tiles, splits)
 
 
 def partial_bytes(call: AttentionCall, plan: DecodePlan) -> int:
@@ -135,19 +151,6 @@ def unfused_quant_bytes(call: AttentionCall) -> int:
     """A paged call's 16-bit output, if a light pass quantizes it, and that pass's partial amax."""
     assert call.paging and call.paging.tokens
     return call.paging.tokens * call.heads * call.value_dim * 2 + AMAX_PROGRAMS * 4
-
-
-def _paged_tiling(rows: int, wide: bool, fp8_cache: bool, target: Target) -> Tiling:
-    if wide or target.capability != 90:
-        return Tiling(rows, 32, 4, 3)
-    if rows > 16:
-        return Tiling(rows, 64, 4, 3)
-    return Tiling(rows, 64 if fp8_cache else 32, 2, 5)
-
-
-def _splits_to_fill(target: Target, programs: int) -> int:
-    """Nearly two programs a multiprocessor saturate memory. More only lengthen the merge."""
-    return ceil_div(15 * target.multiprocessors // 8, programs)
 
 
 def summary_size(batch: int, q_len: int, kv_len: int, rows: int, keys: int) -> int:

@@ -117,9 +117,10 @@ def test_layouts_give_what_a_dense_copy_gives(layout, q_len, precision):
 @pytest.mark.parametrize(
     ("precision", "cache_dtype"), [("16-bit", E4M3), ("fp8", E4M3), ("16-bit", torch.float8_e5m2)]
 )
-def test_fp8_cache(precision, cache_dtype):
-    q, k, v = random_qkv(2, 4, 2, 1, 300, 64)
-    k_scale, v_scale = torch.rand(2, 2, device=DEVICE) + 0.5, torch.rand(1, 2, device=DEVICE)
+@pytest.mark.parametrize("batch", [2, pytest.param(200, marks=pytest.mark.gpu)])
+def test_fp8_cache(precision, cache_dtype, batch):
+    q, k, v = random_qkv(batch, 4, 2, 1, 300, 64)
+    k_scale, v_scale = torch.rand(batch, 2, device=DEVICE) + 0.5, torch.rand(1, 2, device=DEVICE)
     k, v = k.to(cache_dtype), v.to(cache_dtype)
     options = {"k_scale": k_scale, "v_scale": v_scale, "query_dtype": PRECISIONS[precision]}
     out = routes.run("triton", q, k, v, **options).out

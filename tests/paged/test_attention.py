@@ -172,3 +172,9 @@ class TestOnGpu:
             new.expand(65536, -1, -1), k, v, tables, tables[:, 0] // 131072
         )
         assert (out == 3).all()
+
+    @pytest.mark.parametrize("page_size", [16, 64])
+    @pytest.mark.parametrize("count", [None, 2])
+    def test_a_batch_that_fills_the_gpu(self, count, page_size):
+        lengths = torch.randint(2, 700, (48,)).tolist()
+        check("triton", E4M3, lengths, count and [count] * 48, page_size, (32, 8, 128), window=300)

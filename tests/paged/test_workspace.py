@@ -54,8 +54,8 @@ def test_a_window_bounds_the_workspace():
 
 
 def test_the_bound_is_reached_below_the_largest_batch():
-    by_batch = [allocated(batch, 8192) for batch in range(1, 41)]
-    assert bound(max_batch=40, max_length=8192) == max(by_batch) > by_batch[-1]
+    by_batch = [allocated(batch, 8192) for batch in range(1, 141)]
+    assert bound(max_batch=140, max_length=8192) == max(by_batch) > by_batch[-1]
 
 
 @pytest.mark.parametrize("quant", [None, "tensor"])
@@ -63,6 +63,6 @@ def test_the_bound_is_reached_below_the_largest_batch():
 def test_the_bound_covers_ragged_batches(window, quant):
     limits = {"max_batch": 9, "max_tokens": 300, "max_length": 65536}
     most = bound(**limits, window=window, quantized_output=bool(quant))
-    for batch, tokens in ((1, 1), (1, 9), (2, 16), (9, 9), (3, 111), (1, 300), (9, 300)):
+    for batch, tokens in ((1, 1), (1, 9), (2, 16), (9, 9), (5, 40), (3, 111), (1, 300), (9, 300)):
         for length in (128, 8256, 65536):
             assert allocated(batch, length, tokens, window, quant) <= most

@@ -169,12 +169,11 @@ def decode(
 ) -> None:
     """``keys`` is the prologue's 8-bit K, if the call has one. ``quant`` must fit a head."""
     q, k, v = inputs.q, keys.codes if keys else inputs.k, inputs.v
-    batch, _, q_len, _ = q.shape
     listed = prefill_tiling(call)
     partials = destination if isinstance(destination, Partials) else (None, None)
     out, out_scales = (None, None) if isinstance(destination, Partials) else destination
     launch(
-        decode_kernel, (batch * call.kv_heads * plan.splits * plan.row_tiles,),
+        decode_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
         q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
         v, broadcast_strides(v, 4)[:3],
         inputs.k_scale, broadcast_strides(inputs.k_scale, 2),
@@ -185,7 +184,7 @@ def decode(
         inputs.seen, broadcast_strides(inputs.seen, 2)[0],
         *partials, out, broadcast_strides(out, 4)[:3], out_scales, inputs.out_scale,
         call.scale, v.shape[2], plan.splits,
-        Q_LEN=q_len, KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
+        Q_LEN=q.shape[2], KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
         K_DIM=k.shape[3], PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim,
         V_PADDED=padded_dim(call.value_dim), ROWS=plan.tiling.rows, KEYS=plan.tiling.keys,
         LISTED_KEYS=listed.keys if keys or inputs.mask is not None else plan.tiling.keys,

@@ -55,10 +55,50 @@ def _find_sequence(
 
 
 @triton.jit
-def _load_keys(cache, strides, pages, offsets, used, DIM: tl.constexpr, PADDED: tl.constexpr):
-    rows = cache + pages.to(tl.int64) * strides[0] + offsets.to(tl.int64) * strides[2]
-    channels = tl.arange(0, PADDED)[None, :]
-    return tl.load(rows[:, None] + channels, mask=used[:, None] & (channels < DIM), other=0.0)
+def _load_keys(
+    cache, strides, pages, tile, used,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    rows, channels = tl.arange(0, KEYS)[:, None], tl.arange(0, PADDED)[None, :]
+    if PAGE % KEYS == 0:
+        # One page holds the tile: all that changes from tile to tile is one scalar.
+        first_row = tl.cast(tile * KEYS % PAGE, tl.int64)
+        pointers = cache + (rows.to(tl.int64) * strides[2] + channels)
+        pointers += pages.to(tl.int64) * strides[0] + first_row * strides[2]
+    else:
+        offsets = ((tile * KEYS + rows) % PAGE).to(tl.int64) * strides[2]
+        pointers = cache + (pages.to(tl.int64)[:, None] * strides[0] + offsets) + channels
+    return tl.load(pointers, mask=used[:, None] & (channels < DIM), other=0.0)
+
+
+@triton.jit
+def _attend_tile(
+    acc, row_max, total, q, factor, softcap, k, k_strides, v, v_strides, table, entry_stride,
+    page_count, tile, first, end, span_first, span_end,
+    MASKED: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+):  # fmt: skip
+    keys = tile * KEYS + tl.arange(0, KEYS)
+    used = tl.full((KEYS,), True, tl.int1)
+    if MASKED:
+        used = (keys >= span_first) & (keys < span_end)
+    if PAGE % KEYS == 0:
+        pages = tl.load(table + tile // (PAGE // KEYS) * entry_stride)
+    else:
+        pages = tl.load(table + keys // PAGE * entry_stride, mask=used, other=-1)
+    used = used & ((pages >= 0) & (pages < page_count))
+    k_tile = _load_keys(k, k_strides, pages, tile, used, PAGE, KEYS, DIM, q.shape[1])
+    v_tile = _load_keys(v, v_strides, pages, tile, used, PAGE, KEYS, V_DIM, acc.shape[1])
+    logits = tl.dot(q, tl.trans(k_tile.to(q.dtype))) * factor[:, None]
+    if softcap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1), and logits are in log2 units
+        logits = (2.0 / (tl.exp2(logits * (2.0 / softcap)) + 1.0) - 1.0) * (softcap * -LOG2E)
+    visible = used[None, :]
+    if MASKED:
+        visible = visible & (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
+    weights, rescale, row_max, _, total = softmax_step(
+        tl.where(visible, logits, NEG_INF), factor, row_max, row_max, total, True, False, False
+    )
+    return add_values(acc, rescale, weights, v_tile), row_max, total
 
 
 @triton.jit(
@@ -99,12 +139,16 @@ def paged_kernel(
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
     end = length - count + packed // GROUP + 1
     first = end - window
-    span_first = tl.maximum(length - count + row_tile * ROWS // GROUP + 1 - window, 0)
+    least_end = length - count + row_tile * ROWS // GROUP + 1
+    span_first = tl.maximum(least_end - window, 0)
     span_end = tl.minimum(length - count + (row_tile * ROWS + ROWS - 1) // GROUP + 1, length)
     span_end = tl.where(row_tile * ROWS < count * GROUP, tl.maximum(span_end, 0), 0)
     share = tl.cdiv(tl.maximum(tl.cdiv(span_end, KEYS) - span_first // KEYS, 0), splits)
-    start = span_first // KEYS + split * share
-    stop = tl.minimum(start + share, tl.cdiv(span_end, KEYS))
+    stop = tl.minimum(span_first // KEYS + (split + 1) * share, tl.cdiv(span_end, KEYS))
+    start = tl.minimum(span_first // KEYS + split * share, stop)
+    # Every row sees all of the tiles clear_start..clear_stop.
+    clear_start = tl.minimum(tl.maximum(tl.cdiv(span_end - window, KEYS), start), stop)
+    clear_stop = tl.minimum(tl.maximum(least_end // KEYS, clear_start), stop)
 
     channels = tl.arange(0, PADDED)[None, :]
     q_rows = q + token * q_strides[0] + heads * q_strides[1]
@@ -131,27 +175,19 @@ def paged_kernel(
     k += kv_head * k_strides[1]
     v += kv_head * v_strides[1]
     tables += sequence * table_stride
-    for tile in range(start, stop):
-        keys = tile * KEYS + tl.arange(0, KEYS)
-        used = (keys >= span_first) & (keys < span_end)
-        if PAGE % KEYS == 0:
-            pages = tl.load(tables + tile // (PAGE // KEYS) * entry_stride)
-        else:
-            pages = tl.load(tables + keys // PAGE * entry_stride, mask=used, other=-1)
-        used = used & (pages >= 0) & (pages < page_count)
-        k_tile = _load_keys(k, k_strides, pages, keys % PAGE, used, DIM, PADDED)
-        v_tile = _load_keys(v, v_strides, pages, keys % PAGE, used, V_DIM, V_PADDED)
-        logits = tl.dot(q_tile, tl.trans(k_tile.to(q_tile.dtype))) * factor[:, None]
-        if softcap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1), and logits are in log2 units
-            logits = (2.0 / (tl.exp2(logits * (2.0 / softcap)) + 1.0) - 1.0) * (softcap * -LOG2E)
-        visible = used[None, :]
-        if cu_seqlens is not None:
-            visible = visible & (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
-        logits = tl.where(visible, logits, NEG_INF)
-        weights, rescale, row_max, _, total = softmax_step(
-            logits, factor, row_max, row_max, total, True, False, False
-        )
-        acc = add_values(acc, rescale, weights, v_tile)
+    for tile in range(clear_start, clear_stop):
+        acc, row_max, total = _attend_tile(
+            acc, row_max, total, q_tile, factor, softcap, k, k_strides, v, v_strides, tables,
+            entry_stride, page_count, tile, first, end, span_first, span_end,
+            False, PAGE, KEYS, DIM, V_DIM,
+        )  # fmt: skip
+    clear_count = clear_stop - clear_start
+    for step in tl.range(start, stop - clear_count, num_stages=1):
+        acc, row_max, total = _attend_tile(
+            acc, row_max, total, q_tile, factor, softcap, k, k_strides, v, v_strides, tables,
+            entry_stride, page_count, tl.where(step < clear_start, step, step + clear_count),
+            first, end, span_first, span_end, True, PAGE, KEYS, DIM, V_DIM,
+        )  # fmt: skip
 
     acc = summed_values(acc, v.dtype.element_ty)
     if v_scale is not None:
