@@ -127,6 +127,9 @@ def replayed(
     first: Any = tensors[0]
     if not _can_record(first) or _recorder.get() is not None:
         return run(tensors, *options)
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):  # Triton launches on the current one
+            return replayed(run, tensors, *options)
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors
     ]

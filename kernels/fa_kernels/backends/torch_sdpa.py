@@ -39,7 +39,7 @@ class _TorchBackend(AttentionBackend):
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
-        from fa_kernels.triton.arguments import vectorizable
+        from fa_kernels.triton.arguments import broadcast_strides, vectorizable
         from fa_kernels.triton.attention import quantized_output
 
         q, k, v = map(vectorizable, inputs[:3])
@@ -54,7 +54,7 @@ class _TorchBackend(AttentionBackend):
         if call.output_quant:
             return quantized_output(out, call.output_quant, inputs.out_scale)
         outputs = empty_outputs(out, call.value_dim, None, heads_first)
-        if out.stride() == outputs.out.stride():
+        if broadcast_strides(out, 4) == broadcast_strides(outputs.out, 4):
             return AttentionOutputs(out, outputs.scales)
         return AttentionOutputs(outputs.out.copy_(out), outputs.scales)
 
