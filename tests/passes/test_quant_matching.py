@@ -241,3 +241,26 @@ def test_zero_output_gives_zeros_and_a_positive_scale(quantize):
     codes, scale = report.output
     assert (codes.float() == 0).all()
     assert (scale > 0).all() and scale.isfinite().all()
+
+
+class Quantizer(torch.nn.Module):
+    """Under ``dynamic=True``, Dynamo may turn float attributes into inputs of the graph."""
+
+    def __init__(self, is_static):
+        super().__init__()
+        self.is_static, self.limit, self.epsilon, self.scale = is_static, 448.0, 1e-6, 0.01
+
+    def forward(self, q, k, v):
+        x = attend(q, k, v).float()
+        scale = self.scale if self.is_static else (amax(x) + self.epsilon) / self.limit
+        return (x / scale).clamp(-self.limit, self.limit).to(E4M3), scale
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_constants_may_be_float_attributes(is_static):
+    model, inputs = Quantizer(is_static), random_qkv(batch=3)
+    with torch.inference_mode():
+        report = explain(model, *inputs, fp8_attention="never", dynamic=True)
+    # A static scale is read at run time anyway. A dynamic scheme's constants have to be known.
+    assert (report.sites[0].output_quant is not None) == is_static
+    assert_same_quant(report.output, model(*inputs))
