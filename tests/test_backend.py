@@ -17,10 +17,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 import fa_fused
 from fa_fused import pipeline
 from support import numerics, programs
-from support.compiling import DEVICE, random_qkv
+from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv
-
-PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 
 
 def layer(q, k, v):

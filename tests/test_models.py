@@ -6,12 +6,11 @@ import torch.nn.functional as F
 
 import fa_fused
 from support import numerics
-from support.compiling import DEVICE, explain, explain_on_cpu
+from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
 
 transformers = pytest.importorskip("transformers")
 ao = pytest.importorskip("torchao.quantization")
 
-PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 # Every FP8 linear turns a last-bit difference into a whole step for a few of its inputs.
 FP8_MODEL = 0.08
 

@@ -26,22 +26,22 @@ _TENSORS = (
     " Tensor? cu_seqlens_q, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? sinks"
 )
 _OPTIONS = "float? scale=None, int? window=None, float? softcap=None, str backend='auto'"
-_ANY_LAYOUT = (torch.Tag.needs_fixed_stride_order,)
+_KEEP_STRIDE_ORDER = (torch.Tag.needs_fixed_stride_order,)
 
 _library.define(
-    f"paged_attention({_TENSORS}, *, {_OPTIONS}, str layer='') -> Tensor", tags=_ANY_LAYOUT
+    f"paged_attention({_TENSORS}, *, {_OPTIONS}, str layer='') -> Tensor", tags=_KEEP_STRIDE_ORDER
 )
 # What the passes turn it into, once they have picked a route.
 _library.define(
     f"routed_paged_attention({_TENSORS}, Tensor? out_scale, *, {_OPTIONS}, ScalarType query_dtype,"
     " str? output_quant=None, str? emulate=None, bool strict=False) -> (Tensor, Tensor)",
-    tags=_ANY_LAYOUT,
+    tags=_KEEP_STRIDE_ORDER,
 )
 # One cache a call. If an op writes two views of one buffer, Inductor copies the second, and
 # torch 2.11 copies it from the wrong offset.
 _library.define(
     "append_to_cache(Tensor x, Tensor(a!) cache, Tensor slots, Tensor? scale) -> ()",
-    tags=_ANY_LAYOUT,
+    tags=_KEEP_STRIDE_ORDER,
 )
 
 

@@ -13,7 +13,7 @@ from fa_kernels.reference.quant import quantize
 from fa_kernels.scheme import QuantScheme
 from support import numerics, programs, routes
 from support.compiling import DEVICE, random_qkv
-from support.routes import E4M3
+from support.programs import E4M3
 
 PRECISIONS = {"16-bit": None, "fp8": E4M3, "int8": torch.int8}
 # A value on the edge between two codes may round either way, which is all that may differ.

@@ -8,7 +8,7 @@ import torch
 from fa_kernels import plan, replay
 from support import routes
 from support.compiling import DEVICE
-from support.routes import E4M3
+from support.programs import E4M3
 
 DIM = 64
 

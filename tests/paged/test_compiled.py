@@ -6,10 +6,9 @@ from expecttest import assert_expected_inline
 
 import fa_fused
 from support import numerics, programs
-from support.compiling import DEVICE, explain
+from support.compiling import DEVICE, PLAN, explain
 from support.paging import E4M3, paged
 
-PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 QUANTS = {
     "static": lambda x: programs.static(x, 0.01),
     "tensor": programs.per_tensor,

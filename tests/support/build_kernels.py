@@ -10,16 +10,16 @@ from fa_kernels.call import PagedInputs
 from fa_kernels.paged_ops import describe_paged
 from fa_kernels.target import NAMED_TARGETS
 from fa_kernels.triton.append import append
-from support import offline, routes
+from support import offline, programs, routes
 
 
 def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, page=0):
     kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
-    k = torch.zeros(1, 8, kv_len, dim, dtype=routes.E4M3 if cache else torch.bfloat16)
+    k = torch.zeros(1, 8, kv_len, dim, dtype=programs.E4M3 if cache else torch.bfloat16)
     options = {"target": NAMED_TARGETS[target], "quant": quant, "causal": not mask and q_len > 1}
     if fp8:
-        options["query_dtype"] = torch.int8 if fp8 == "int8" else routes.E4M3
+        options["query_dtype"] = torch.int8 if fp8 == "int8" else programs.E4M3
     if mask:
         rows = 1 if mask == "keys" else q_len
         dtype = torch.bfloat16 if mask == "bias" else torch.bool

@@ -16,6 +16,7 @@ import fa_fused
 from fa_fused import torch_private
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 
 
 def _interpret(module, inputs, **_):
@@ -52,7 +53,7 @@ def explain_on_cpu(fn, *args, **settings):
 def explain(fn, *args, **settings):
     if DEVICE == "cuda":
         return fa_fused.explain(fn, **settings)(*args)
-    return explain_on_cpu(fn, *args, **{"target": "sm90"} | settings)
+    return explain_on_cpu(fn, *args, **PLAN | settings)
 
 
 def random_qkv(

@@ -11,8 +11,7 @@ from fa_kernels.call import PagedInputs
 from fa_kernels.paged_ops import describe_paged
 from fa_kernels.scheme import QuantScheme
 from support.compiling import DEVICE
-
-E4M3 = torch.float8_e4m3fn
+from support.programs import E4M3
 
 
 def paged(sequences, page_size=16, dtype=E4M3, width=None):

@@ -9,8 +9,6 @@ from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
 
-E4M3 = torch.float8_e4m3fn
-
 
 def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None, **more):
     mask, target = more.get("mask"), more.get("target") or target_of(q.device)
