@@ -2,35 +2,47 @@
 
     python benchmarks/attention.py [--tables prefill masks decode]
 
-Llama-3-8B heads (32 query, 8 KV, size 128), on random normal data.
+Llama-3-8B heads (32 query, 8 KV, size 128), on random normal data. With the flashinfer and
+cudnn extras, causal prefill also runs FlashAttention-3 and cuDNN in FP8.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+import fp8_peers
 import harness
+from fa_kernels.backends import BACKENDS
 from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
+from fa_kernels.cuda.prefill import prefill
 from fa_kernels.plan import prefill_tiling
+from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import target_of
-from fa_kernels.triton.attention import attention, prefill_operands
 from fa_kernels.triton.mask_summary import summarize_mask
-from fa_kernels.triton.prefill import prefill
+from fa_kernels.triton.prologue import quantize_keys_and_values
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-# One rounding to e4m3 costs 0.027, and FP8 attention has four: Q, K, P and V.
-ERROR_LIMITS = {BF16: 0.008, E4M3: 0.065, torch.int8: 0.065}
-
-# Given the inputs, a candidate returns the step to time, which returns the attention output.
-Candidate = Callable[[AttentionInputs], harness.Step]
+# One rounding to e4m3 costs 0.027, and FP8 attention has four: Q, K, P and V. Some routes also
+# round the output.
+ERROR_LIMITS = {"torch": 0.008, "Triton bf16": 0.008, "node": 0.08, "cuDNN FP8": 0.16}
+FP8_ERROR_LIMIT = 0.065
+# name: (backend, query dtype, output quant). "kernel" leaves out quantizing K and V.
+OURS = {
+    "Triton bf16": ("triton", BF16, None),
+    "Triton FP8": ("triton", E4M3, None),
+    "CUDA FP8": ("cuda", E4M3, None),
+    "CUDA INT8": ("cuda", torch.int8, None),
+    "kernel": ("cuda", E4M3, None),
+    "node": ("cuda", E4M3, QuantScheme("token")),
+}
 
 
 def random_inputs(batch: int, q_len: int, kv_len: int) -> AttentionInputs:
@@ -45,56 +57,70 @@ def by_torch(causal: bool, mask: torch.Tensor | None, inputs: AttentionInputs) -
     return functools.partial(sdpa, *inputs[:3], mask, is_causal=causal, enable_gqa=True)
 
 
-def by_triton(
-    query_dtype: torch.dtype,
-    causal: bool,
-    mask: torch.Tensor | None,
-    inputs: AttentionInputs,
-    kernel_alone: bool = False,
-) -> harness.Step:
+def by_us(
+    name: str, causal: bool, mask: torch.Tensor | None, inputs: AttentionInputs
+) -> harness.Step | None:
+    backend, query_dtype, quant = OURS[name]
     batch, _, q_len, _ = inputs.q.shape
     call = AttentionCall(
         target_of(inputs.q.device), BF16, batch, HEADS, KV_HEADS, q_len, inputs.k.shape[2],
-        DIM, DIM, DIM**-0.5, query_dtype, BF16, causal,
+        DIM, DIM, DIM**-0.5, query_dtype, BF16, causal, output_quant=quant,
         mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
     )  # fmt: skip
+    if BACKENDS[backend].unsupported(call):
+        return None
     if mask is not None:
         tiling = prefill_tiling(call)
         tiles, seen = summarize_mask(mask, tiling.rows, tiling.keys)
         inputs = inputs._replace(mask=mask, tiles=tiles, seen=seen)
-    if not kernel_alone:
-        return lambda: attention(call, inputs, False).out
-    operands, outputs = prefill_operands(call, inputs), empty_outputs(inputs.q, DIM)
+    if name != "kernel":
+        return lambda: BACKENDS[backend].run(call, inputs, False)
+    operands = quantize_keys_and_values(call, inputs, swizzled=True)
+    outputs = empty_outputs(inputs.q, DIM)
+    return lambda: prefill(call, inputs, outputs, None, *operands) or outputs
 
-    def step() -> torch.Tensor:
-        prefill(call, inputs, outputs, None, operands)
-        return outputs.out
 
-    return step
+def dequantized(result: Any) -> torch.Tensor:
+    """A step gives the output, or the output and its scales."""
+    if isinstance(result, torch.Tensor):
+        return result
+    out, scales = result
+    if scales.numel() == 0:
+        return out
+    return out.float() * (scales[:, None] if scales.dim() else scales)
 
 
 def compare(
-    case: str, shape: tuple[int, int, int], causal: bool, mask: torch.Tensor | None = None
+    case: str,
+    names: list[str],
+    shape: tuple[int, int, int],
+    causal: bool,
+    mask: torch.Tensor | None = None,
 ) -> dict[str, Any]:
     batch, q_len, kv_len = shape
-    ours = {"bf16": (BF16, False)}
-    if q_len > 1:
-        ours |= {"FP8": (E4M3, False), "FP8 kernel alone": (E4M3, True)}
-    if q_len > 1 and mask is None:
-        ours["INT8"] = (torch.int8, False)
     size = batch * (q_len * HEADS + 2 * kv_len * KV_HEADS) * DIM * 2
     sets = harness.rotated_past_l2(lambda: random_inputs(*shape), size)
     steps = {"torch": [by_torch(causal, mask, inputs) for inputs in sets]}
-    expected, errors = steps["torch"][0](), {}
-    for name, (dtype, alone) in ours.items():
-        steps[name] = [by_triton(dtype, causal, mask, inputs, alone) for inputs in sets]
-        errors[name] = harness.checked_error(name, steps[name][0](), expected, ERROR_LIMITS[dtype])
+    for name in names:
+        if name in OURS:
+            steps[name] = [by_us(name, causal, mask, inputs) for inputs in sets]
+        else:
+            steps[name] = [fp8_peers.installed()[name](*inputs[:3]) for inputs in sets]
+    steps = {name: each for name, each in steps.items() if each[0] is not None}
+    expected = steps["torch"][0]()
+    errors = {
+        name: harness.checked_error(
+            name, dequantized(each[0]()), expected, ERROR_LIMITS.get(name, FP8_ERROR_LIMIT)
+        )
+        for name, each in steps.items()
+    }
     return {"case": case, "us": harness.median_us(steps), "error": errors}
 
 
 def prefill_table() -> Iterator[dict[str, Any]]:
-    for length in (128, 512, 2048, 4096, 8192, 32768):
-        result = compare(f"causal 1x{length}", (1, length, length), causal=True)
+    for length in (128, 512, 1024, 2048, 4096, 8192, 32768):
+        names = [*OURS, *fp8_peers.installed()]
+        result = compare(f"causal 1x{length}", names, (1, length, length), causal=True)
         flops = 2 * HEADS * length**2 * DIM
         yield result | {"tflops": {name: flops / us / 1e6 for name, us in result["us"].items()}}
 
@@ -109,15 +135,20 @@ def masks_table() -> Iterator[dict[str, Any]]:
             "additive random": torch.randn(length, length, device="cuda", dtype=BF16),
         }
         for name, mask in masks.items():
-            yield compare(f"{name} 2x{length}", (2, length, length), False, mask[None, None])
+            shape = 2, length, length
+            yield compare(f"{name} 2x{length}", list(OURS)[:3], shape, False, mask[None, None])
 
 
 def decode_table() -> Iterator[dict[str, Any]]:
     for batch, length in ((1, 4096), (1, 65536), (16, 4096), (64, 4096), (256, 1024)):
-        yield compare(f"decode {batch}x{length}", (batch, 1, length), causal=False)
+        yield compare(f"decode {batch}x{length}", ["Triton bf16"], (batch, 1, length), False)
 
 
 TABLES = {"prefill": prefill_table, "masks": masks_table, "decode": decode_table}
+
+
+def timing(us: dict[str, float], name: str) -> str:
+    return f"{us[name]:.1f} ({us['torch'] / us[name]:.2f}x)" if name in us else ""
 
 
 def main() -> None:
@@ -129,11 +160,9 @@ def main() -> None:
     results = []
     for table in options.tables:
         found = list(TABLES[table]())
-        rows = [
-            [r["case"], *(f"{us:.1f} ({r['us']['torch'] / us:.2f}x)" for us in r["us"].values())]
-            for r in found
-        ]
-        harness.print_table(["us (gain over torch)", *found[0]["us"]], rows)
+        names = list(found[0]["us"])
+        rows = [[r["case"], *(timing(r["us"], name) for name in names)] for r in found]
+        harness.print_table(["us (gain over torch)", *names], rows)
         results += found
     harness.save(options.json, results)
 

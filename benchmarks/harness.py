@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import triton
+import triton.language as tl
 
 Inputs = TypeVar("Inputs")
 Step = Callable[[], Any]
@@ -57,6 +59,23 @@ def median_us(candidates: dict[str, Sequence[Step]], rounds: int = 7) -> dict[st
         for name, graph in graphs.items():
             samples[name].append(_replay_us(graph, repeats[name]) / len(candidates[name]))
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+@triton.jit
+def _read_kernel(words, sums, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(sums + tl.program_id(0), tl.sum(tl.load(words + offsets)))
+
+
+def read_rate() -> float:
+    """In TB/s: the best of some kernels that only read 2 GiB."""
+    words = torch.randint(1 << 30, (1 << 29,), device="cuda", dtype=torch.int32)
+    sums = words.new_empty(1 << 20)
+    steps = {
+        str(block): [lambda b=block: _read_kernel[(len(words) // b,)](words, sums, b, num_warps=8)]
+        for block in (4096, 16384)
+    }
+    return words.nbytes / min(median_us(steps).values()) / 1e6
 
 
 def checked_error(name: str, result: torch.Tensor, expected: torch.Tensor, limit: float) -> float:

@@ -1,6 +1,6 @@
 """Paged attention over an FP8 cache, beside FlashInfer's TRTLLM kernel (XQA) if that is installed.
 
-    python benchmarks/paged.py
+    python benchmarks/paged.py [--tables decode window prefill]
 
 Llama-3-8B heads (32 query, 8 KV, size 128), pages of 64 in random order, random normal data.
 """
@@ -10,12 +10,14 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+import attention
 import fa_fused
 import harness
 
@@ -23,7 +25,7 @@ HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 64
 DECODE = ((1, 4096), (1, 65536), (16, 4096), (64, 4096), (64, 16384), (256, 1024))
 WINDOW = 4096
 # Ours rounds the query to FP8. XQA also rounds the softmax weights.
-ERROR_LIMITS = {"fa_fused": 0.04, "XQA": 0.065}
+ERROR_LIMITS = {"fa_fused": 0.04, "Triton": 0.04, "XQA": 0.065}
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -59,7 +61,10 @@ def by_xqa(workspace: torch.Tensor, inputs: Inputs) -> torch.Tensor:
 def compare(batch: int, length: int, window: int | None = None) -> dict[str, Any]:
     read_bytes = batch * (window or length) * KV_HEADS * DIM * 2
     sets = harness.rotated_past_l2(lambda: random_inputs(batch, length), read_bytes)
-    kernels = {"fa_fused": lambda inputs: fa_fused.paged_attention(*inputs, window=window)}
+    kernels = {
+        name: lambda inputs, by=by: fa_fused.paged_attention(*inputs, window=window, backend=by)
+        for name, by in (("fa_fused", "auto"), ("Triton", "triton"))
+    }
     if window is None and importlib.util.find_spec("flashinfer"):
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
         kernels["XQA"] = functools.partial(by_xqa, workspace)
@@ -75,20 +80,79 @@ def compare(batch: int, length: int, window: int | None = None) -> dict[str, Any
     return {"case": case, "us": us, "error": errors, "tb_per_s": read_bytes / us["fa_fused"] / 1e6}
 
 
+def decode_table() -> list[dict[str, Any]]:
+    results = [compare(*shape) for shape in DECODE]
+    rows, gains = [], []
+    for result in results:
+        us = result["us"]
+        rows.append([result["case"], f"{us['fa_fused']:.1f}", f"{result['tb_per_s']:.2f}"])
+        rows[-1] += [f"{us['Triton']:.1f}", "", ""]
+        if "XQA" in us:
+            gains.append(us["XQA"] / us["fa_fused"])
+            rows[-1][-2:] = f"{us['XQA']:.1f}", f"{gains[-1]:.2f}x"
+    harness.print_table(["decode, us", "fa_fused", "TB/s", "Triton", "XQA", "gain"], rows)
+    if gains:
+        print(f"Geometric mean over XQA: {statistics.geometric_mean(gains):.3f}x")
+    read_rate = harness.read_rate()
+    print(f"The best read rate of this card: {read_rate:.2f} TB/s\n")
+    return [*results, {"case": "read rate", "tb_per_s": read_rate}]
+
+
+def window_table() -> list[dict[str, Any]]:
+    results = [compare(1, length, WINDOW) for length in (2 * WINDOW, 1 << 20)]
+    rows = [[result["case"], f"{result['us']['fa_fused']:.1f}"] for result in results]
+    harness.print_table(["decode, us", "fa_fused"], rows)
+    return results
+
+
+def prefill_steps(length: int) -> dict[str, harness.Step]:
+    """One prompt, from bf16 Q, K and V. Paged, that takes `append_kv` first."""
+    dense = attention.random_inputs(1, length, length)
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in dense[:3])
+    _, *caches, tables, lengths = random_inputs(1, length)
+    slots = (tables[0, :, None] * PAGE + torch.arange(PAGE, device="cuda")).flatten()
+    edges = F.pad(lengths, (1, 0))
+
+    def paged() -> torch.Tensor:
+        fa_fused.append_kv(k, v, *caches, slots)
+        out = fa_fused.paged_attention(q, *caches, tables, lengths, cu_seqlens_q=edges)
+        return out.transpose(0, 1)[None]
+
+    by_us = attention.by_us("CUDA FP8", True, None, dense)
+    by_us = by_us or attention.by_us("Triton FP8", True, None, dense)
+    steps = {"torch": attention.by_torch(True, None, dense), "dense": by_us, "paged": paged}
+    for name in ("dense", "paged"):
+        result = attention.dequantized(steps[name]())
+        harness.checked_error(name, result, steps["torch"](), attention.FP8_ERROR_LIMIT)
+    return steps
+
+
+def prefill_table() -> list[dict[str, Any]]:
+    results = []
+    for length in (2048, 8192, 32768):
+        make = functools.partial(prefill_steps, length)
+        sets = harness.rotated_past_l2(make, length * (HEADS + 2 * KV_HEADS) * DIM * 2)
+        us = harness.median_us({name: [each[name] for each in sets] for name in ("dense", "paged")})
+        results.append({"case": f"prefill 1x{length}", "us": us})
+    rows = [
+        [r["case"], f"{dense:.0f}", f"{paged:.0f}", f"{paged / dense:.2f}"]
+        for r in results
+        for dense, paged in [r["us"].values()]
+    ]
+    harness.print_table(["FP8, us", "dense", "paged", "ratio"], rows)
+    return results
+
+
+TABLES = {"decode": decode_table, "window": window_table, "prefill": prefill_table}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--json", type=Path, default=Path("results/paged.json"))
     options = parser.parse_args()
     harness.require_gpu()
-    results = [compare(*shape) for shape in DECODE]
-    results += [compare(1, length, WINDOW) for length in (2 * WINDOW, 1 << 20)]
-    rows = []
-    for result in results:
-        ours, peer = result["us"]["fa_fused"], result["us"].get("XQA")
-        beside = [f"{peer:.1f}", f"{peer / ours:.2f}x"] if peer else ["", ""]
-        rows.append([result["case"], f"{ours:.1f}", f"{result['tb_per_s']:.2f}", *beside])
-    harness.print_table(["decode", "fa_fused, us", "TB/s", "XQA, us", "gain"], rows)
-    harness.save(options.json, results)
+    harness.save(options.json, [result for table in options.tables for result in TABLES[table]()])
 
 
 if __name__ == "__main__":

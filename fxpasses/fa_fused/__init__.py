@@ -5,6 +5,7 @@ from fa_fused.fusion_pass import FusionPass
 from fa_fused.paged import append_kv, paged_attention
 from fa_fused.paged_cache import CacheFullError, PagedKVCache
 from fa_fused.report import FusionError, Report, Site
+from fa_fused.warming import Warmup, warmup
 from fa_fused.workspace import workspace_bytes
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "PagedKVCache",
     "Report",
     "Site",
+    "Warmup",
     "append_kv",
     "backend",
     "explain",
     "paged_attention",
+    "warmup",
     "workspace_bytes",
 ]

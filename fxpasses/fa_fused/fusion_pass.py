@@ -19,7 +19,7 @@ from fa_fused.report import GraphRecord, log_fallbacks
 def _source_digest() -> str:
     digest = hashlib.sha256()
     for package in (Path(__file__).parent, Path(fa_kernels.__file__).parent):
-        for path in sorted(package.rglob("*.py")):
+        for path in sorted([*package.rglob("*.py"), *package.rglob("*.cu*")]):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

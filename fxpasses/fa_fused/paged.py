@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fa_fused.config import ATTENTION_BACKENDS
-from fa_kernels.paged_ops import APPEND_TO_CACHE, PAGED_ATTENTION
+from fa_kernels.append_ops import APPEND_TO_CACHE, APPEND_TO_CACHES
+from fa_kernels.paged_ops import PAGED_ATTENTION
 from fa_kernels.scheme import FP8_DTYPES
 
 _MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -38,8 +39,11 @@ def append_kv(
     _check("v", v, _MODEL_DTYPES, (slots.shape[0], kv_heads, v_cache.shape[3]), device)
     k_scale = _scale("k_scale", k_scale, kv_heads, device)
     v_scale = _scale("v_scale", v_scale, kv_heads, device)
-    APPEND_TO_CACHE(k, k_cache, slots, k_scale)
-    APPEND_TO_CACHE(v, v_cache, slots, v_scale)
+    if torch.compiler.is_compiling():
+        APPEND_TO_CACHE(k, k_cache, slots, k_scale)
+        APPEND_TO_CACHE(v, v_cache, slots, v_scale)
+    else:
+        APPEND_TO_CACHES(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
 def paged_attention(
@@ -97,7 +101,7 @@ def paged_attention(
         _scale("q_scale", q_scale, heads, device),
         _scale("k_scale", k_scale, kv_heads, device),
         _scale("v_scale", v_scale, kv_heads, device),
-        sinks,
+        None if sinks is None else sinks.float(),
         scale=scale,
         window=window,
         softcap=softcap,
@@ -143,4 +147,4 @@ def _scale(name: str, scale: Scale, heads: int, device: torch.device) -> Tensor 
         return torch.full((), scale, dtype=torch.float32, device=device)
     is_single = isinstance(scale, Tensor) and scale.numel() == 1
     _check(name, scale, _MODEL_DTYPES, (1,) * scale.dim() if is_single else (heads,), device)
-    return scale
+    return scale.float()

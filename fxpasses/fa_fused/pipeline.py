@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -16,6 +17,7 @@ from fa_fused.graph.nodes import NoMatch, value
 from fa_fused.match.attention import attention_nodes
 from fa_fused.match.mask import MaskProver
 from fa_fused.match.quant import Quant, Unfusable, match_quant
+from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.report import Site, enforce_strict
 from fa_fused.sites.base import Candidate
 from fa_fused.sites.dense import DenseCandidate
@@ -36,22 +38,36 @@ def layer_name(module: str, index: int) -> str:
 
 def run(graph: fx.Graph, settings: Settings) -> list[Site]:
     """Rewrites ``graph`` in place, and tells what became of each attention."""
-    nodes = attention_nodes(graph)
-    if not nodes:
-        return []
-    fuser = _Fuser(graph, settings)
-    sites = [fuser.visit(node, index) for index, node in enumerate(nodes)]
-    fuser.builder.finish()
+    builder = Builder(graph)
+    fuser = _Fuser(builder, settings)
+    sites = [fuser.visit(node, index) for index, node in enumerate(attention_nodes(graph))]
+    if sites:
+        builder.finish()
+    if not torch_private.is_training_graph(graph):
+        _run_pass(join_cache_writes, graph, settings)
     if settings.strict:
         enforce_strict(sites)
     return sites
 
 
+def _run_pass(graph_pass: Callable[[Builder], None], graph: fx.Graph, settings: Settings) -> None:
+    """A pass replaces results only with finished nodes, so the graph is whole if it fails."""
+    builder = Builder(graph)
+    try:
+        graph_pass(builder)
+    except Exception as error:  # a fault of ours must not stop the user's model
+        if settings.strict:
+            raise
+        logger.warning("fa_fused: a pass failed, and left the rest to Inductor: %r", error)
+    if builder.has_added:
+        builder.finish()
+
+
 class _Fuser:
-    def __init__(self, graph: fx.Graph, settings: Settings) -> None:
-        self.builder = Builder(graph)
+    def __init__(self, builder: Builder, settings: Settings) -> None:
+        self.builder = builder
         self._settings = settings
-        self._is_training = torch_private.is_training_graph(graph)
+        self._is_training = torch_private.is_training_graph(builder.graph)
         self._prover_for = functools.cache(MaskProver)
 
     def visit(self, node: fx.Node, index: int) -> Site:
@@ -85,7 +101,7 @@ class _Fuser:
             raise NoMatch("; ".join(route.fallbacks))
         quant = quant if route.call.output_quant else None
         # Up to here nodes were only added, so a failure has left the graph's results as they were.
-        for old, new in self._replacements(site, quant, route, emulate).items():
+        for old, new in self._replacements(site, quant, route, emulate, policy).items():
             old.replace_all_uses_with(new)
         return Site(
             layer,
@@ -122,9 +138,11 @@ class _Fuser:
         return quant, True, ()
 
     def _replacements(
-        self, site: Candidate, quant: Quant | None, route: Route, emulate: str | None
+        self, site: Candidate, quant: Quant | None, route: Route, emulate: str | None, policy: Settings
     ) -> dict[fx.Node, fx.Node]:
-        builder = self.builder
+        builder, call = self.builder, route.call
+        is_unsized = call.paging and call.q_len is None and None in (call.batch, call.paging.tokens)
+        by_size = is_unsized and route.backend != "triton" and policy.attention_backend == "auto"
         out, scales = site.build(
             builder,
             route.call,
@@ -134,6 +152,7 @@ class _Fuser:
             output_quant=str(quant.scheme) if quant else None,
             emulate=emulate,
             strict=self._settings.strict,
+            **({"by_size": True} if by_size else {}),
         )
         results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
         return {old: builder.with_strides_of(new, old) for old, new in results.items()}

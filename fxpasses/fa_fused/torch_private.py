@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._higher_order_ops.auto_functionalize
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.utils import counters
@@ -25,6 +26,7 @@ ATTENTION_OPS = (
 )
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX = aten._unsafe_index.Tensor
+FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
 _RECORD_PREFIX = "fa_fused record "
@@ -98,9 +100,13 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is FakeTensor and not value.is_nested
 
 
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
 def fake_mode_of(graph: fx.Graph) -> Any:
     values = (node.meta.get("val") for node in graph.nodes)
-    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
 
 
 def run_fake(mode: Any, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -5,14 +5,10 @@ from __future__ import annotations
 import torch
 
 from fa_fused import config
+from fa_kernels.backends import auto_order, backend_for
 from fa_kernels.call import AttentionCall, Paging
-from fa_kernels.plan import (
-    SHORT_QUERY_ROWS,
-    ceil_div,
-    paged_plan,
-    partial_bytes,
-    unfused_quant_bytes,
-)
+from fa_kernels.plan import SHORT_QUERY_ROWS, ceil_div
+from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
 
 
@@ -28,6 +24,7 @@ def workspace_bytes(
     window: int | None = None,
     cache_dtype: torch.dtype = torch.float8_e4m3fn,
     quantized_output: bool = False,
+    backend: str = "auto",
     target: str | None = None,
 ) -> int:
     """The most that one call within these limits allocates, beyond its results.
@@ -40,22 +37,24 @@ def workspace_bytes(
         raise ValueError("every size and limit must be positive")
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
-    config.checked({"target": target})
+    config.checked({"target": target, "attention_backend": backend})
+    if backend in ("reference", "flash"):
+        raise ValueError(f"the {backend} backend has no bounded workspace over a paged cache")
     gpu = NAMED_TARGETS[target] if target else target_of(torch.device("cuda"))
     capacity = ceil_div(max_length, page_size) * page_size
-
-    def call(batch: int, tokens: int, q_len: int | None) -> AttentionCall:
-        dtype, paging = torch.float16, Paging(page_size, tokens, window)
-        shape = batch, heads, kv_heads, q_len, capacity, head_dim, head_dim
-        return AttentionCall(gpu, dtype, *shape, 1.0, dtype, cache_dtype, paging=paging)
+    largest = AttentionCall(
+        gpu or NAMED_TARGETS["sm90"], torch.float16, max_batch, heads, kv_heads, 1, capacity,
+        head_dim, head_dim, 1.0, torch.float16, cache_dtype,
+        output_quant=QuantScheme("tensor") if quantized_output else None,
+        paging=Paging(page_size, max_batch, window),
+    )  # fmt: skip
 
     # Splits never fall with the length, but tokens x splits is not monotonic in the tokens.
     # Ragged tokens get the most splits in the fewest sequences, for either size of row tile.
-    calls = [call(batch, batch, 1) for batch in range(1, max_batch + 1)]
+    calls = [largest.resized(batch, batch) for batch in range(1, max_batch + 1)]
     for tokens in range(1, (max_tokens or 0) + 1):
         short = min(ceil_div(tokens * heads // kv_heads, SHORT_QUERY_ROWS), max_batch)
-        calls += [call(1, tokens, None), call(short, tokens, None)]
-    return max(
-        partial_bytes(each, paged_plan(each)) + quantized_output * unfused_quant_bytes(each)
-        for each in calls
-    )
+        calls += [largest.resized(batch, tokens, q_len=None) for batch in {1, short, max_batch}]
+    # A call that a backend cannot serve goes to `auto`'s choice, and `triton` serves them all.
+    names = {"triton"} if backend == "triton" else {backend, *auto_order(largest)} - {"auto"}
+    return max(backend_for(name, call).workspace_bytes(call) for name in names for call in calls)

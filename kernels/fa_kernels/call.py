@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,9 @@ class Paging:
     tokens: int | None
     window: int | None = None  # it counts the current token
     softcap: float | None = None
+    has_sinks: bool = False
+    is_regular: bool = True  # K and V have the same strides, and rows aligned to 16 bytes
+    is_huge: bool = False  # offsets into a cache need more than 31 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,10 @@ class AttentionCall:
     def quantizes_values(self) -> bool:
         """Decode gains nothing from an 8-bit P and V, and keeps them in 16 bits."""
         return self.quantizes_keys and not self.is_decode
+
+    def resized(self, batch: int | None, tokens: int | None, **changes: Any) -> AttentionCall:
+        paging = self.paging and dataclasses.replace(self.paging, tokens=tokens)
+        return dataclasses.replace(self, batch=batch, paging=paging, **changes)
 
 
 class AttentionInputs(NamedTuple):

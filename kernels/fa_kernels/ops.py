@@ -15,28 +15,13 @@ from fa_kernels.call import (
     empty_outputs,
     mask_kind_of,
 )
+from fa_kernels.library import define
 from fa_kernels.plan import summary_size
 from fa_kernels.reference import mask as reference_mask
 from fa_kernels.replay import replayed
 from fa_kernels.running import run_on
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
-
-# Registered through `Library`: a call costs a few microseconds less than through `custom_op`.
-_library = torch.library.Library("fa_fused", "FRAGMENT")
-
-_library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
-    " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale, *,"
-    " float scale, str backend, ScalarType query_dtype, bool causal=False,"
-    " str? output_quant=None, bool heads_first=False, str? emulate=None,"
-    " bool strict=False) -> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_fixed_stride_order,),
-)
-_library.define(
-    "summarize_mask(Tensor mask, int rows, int keys) -> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_fixed_stride_order,),
-)
 
 
 def _attention(
@@ -52,7 +37,7 @@ def _attention(
 ) -> Sequence[Tensor]:
     """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
     options = scale, backend, query_dtype, causal, output_quant, heads_first, emulate, strict
-    if backend == "triton":
+    if backend in ("triton", "cuda"):
         return replayed(_plan_and_run, tensors, *options)
     return _plan_and_run(tensors, *options)
 
@@ -119,12 +104,18 @@ def _summary_shapes(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]
     return tiles, mask.new_empty((batch, kv_len), dtype=torch.bool)
 
 
-_library.impl("attention", _attention, "CompositeExplicitAutograd")
-# Only inference graphs hold this op, so it skips autograd's slow, generic fallback.
-_library.impl("attention", torch.library.fallthrough_kernel, "Autograd")
-_library.impl("summarize_mask", _summarize_mask, "CompositeExplicitAutograd")
-torch.library.register_fake("fa_fused::attention", _attention_shapes, lib=_library)
-torch.library.register_fake("fa_fused::summarize_mask", _summary_shapes, lib=_library)
-
-ATTENTION = torch.ops.fa_fused.attention.default
-SUMMARIZE_MASK = torch.ops.fa_fused.summarize_mask.default
+ATTENTION = define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
+    " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale, *,"
+    " float scale, str backend, ScalarType query_dtype, bool causal=False,"
+    " str? output_quant=None, bool heads_first=False, str? emulate=None,"
+    " bool strict=False) -> (Tensor, Tensor)",
+    _attention,
+    _attention_shapes,
+    only_in_graphs=True,
+)
+SUMMARIZE_MASK = define(
+    "summarize_mask(Tensor mask, int rows, int keys) -> (Tensor, Tensor)",
+    _summarize_mask,
+    _summary_shapes,
+)

@@ -1,4 +1,4 @@
-"""The custom ops over a paged cache. `fa_fused.paged` checks their arguments."""
+"""The custom ops that attend over a paged cache. `fa_fused.paged` checks their arguments."""
 
 from __future__ import annotations
 
@@ -10,39 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_kernels.backends.triton import can_run_triton
+from fa_kernels import rehearsal
+from fa_kernels.backends import backend_for
 from fa_kernels.call import AttentionCall, PagedInputs, Paging, empty_paged_outputs
-from fa_kernels.reference import paged as reference
+from fa_kernels.library import define
 from fa_kernels.replay import replayed
 from fa_kernels.running import run_on
-from fa_kernels.scheme import FP8_DTYPES, QuantScheme
+from fa_kernels.scheme import QuantScheme
 from fa_kernels.selection import Policy, Route, select
 from fa_kernels.target import NAMED_TARGETS, Target, target_of
-
-_library = torch.library.Library("fa_fused", "FRAGMENT")
 
 _TENSORS = (
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens,"
     " Tensor? cu_seqlens_q, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? sinks"
 )
 _OPTIONS = "float? scale=None, int? window=None, float? softcap=None, str backend='auto'"
-_KEEP_STRIDE_ORDER = (torch.Tag.needs_fixed_stride_order,)
-
-_library.define(
-    f"paged_attention({_TENSORS}, *, {_OPTIONS}, str layer='') -> Tensor", tags=_KEEP_STRIDE_ORDER
-)
-# What the passes turn it into, once they have picked a route.
-_library.define(
-    f"routed_paged_attention({_TENSORS}, Tensor? out_scale, *, {_OPTIONS}, ScalarType query_dtype,"
-    " str? output_quant=None, str? emulate=None, bool strict=False) -> (Tensor, Tensor)",
-    tags=_KEEP_STRIDE_ORDER,
-)
-# One cache a call. If an op writes two views of one buffer, Inductor copies the second, and
-# torch 2.11 copies it from the wrong offset.
-_library.define(
-    "append_to_cache(Tensor x, Tensor(a!) cache, Tensor slots, Tensor? scale) -> ()",
-    tags=_KEEP_STRIDE_ORDER,
-)
 
 
 def describe_paged(
@@ -73,8 +55,26 @@ def describe_paged(
         query_dtype=query_dtype or inputs.q.dtype,
         kv_dtype=inputs.k_cache.dtype,
         output_quant=quant,
-        paging=Paging(int(page_size), known(tokens), window, softcap),
+        paging=Paging(
+            int(page_size),
+            known(tokens),
+            window,
+            softcap,
+            has_sinks=inputs.sinks is not None,
+            is_regular=_is_regular(inputs.k_cache, inputs.v_cache),
+            is_huge=(known(_last_offset(inputs.k_cache)) or 0) >= 1 << 31,
+        ),
     )
+
+
+def _is_regular(k_cache: Tensor, v_cache: Tensor) -> bool:
+    steps = *k_cache.stride()[:3], k_cache.storage_offset(), v_cache.storage_offset()
+    is_aligned = all(step * k_cache.element_size() % 16 == 0 for step in steps)
+    return is_aligned and k_cache.stride() == v_cache.stride() and 0 not in k_cache.stride()
+
+
+def _last_offset(cache: Tensor) -> int:
+    return sum((size - 1) * step for size, step in zip(cache.shape, cache.stride(), strict=True))
 
 
 def eager_route(call: AttentionCall, backend: str) -> Route:
@@ -101,7 +101,7 @@ def _select_and_run(
         last_resort = () if route.backend else ("it runs through the slow reference backend",)
         _warn_once(route.fallbacks + last_resort)
     routed = route.backend or "reference", route.call.query_dtype
-    return _run(inputs, scale, window, softcap, *routed, None, None, False)
+    return _run(inputs, scale, window, softcap, *routed, None, None, False, False)
 
 
 def _run(
@@ -114,14 +114,32 @@ def _run(
     output_quant: str | None,
     emulate: str | None,
     strict: bool,
+    by_size: bool,
 ) -> Sequence[Tensor]:
+    """``by_size``: the backend was picked for symbolic sizes, and may give some to ``triton``."""
     inputs = PagedInputs(*tensors)
     target = NAMED_TARGETS[emulate] if emulate else target_of(inputs.q.device)
     quant = QuantScheme.parse(output_quant) if output_quant else None
     call = describe_paged(inputs, target, scale, window, softcap, query_dtype, quant)
     if inputs.q.numel() == 0 or inputs.block_tables.numel() == 0:
         backend = "reference"
+    elif backend != "triton" and not emulate:
+        picked = backend_for(backend, call)
+        # A graph is not guarded on all that a support check reads, such as a symbolic batch.
+        if picked.unsupported(call) or (by_size and picked.unprofitable(call)):
+            backend = "triton"
+    if rehearsed := rehearsal.current.get():
+        seen = rehearsal.Attention("reference" if emulate else backend, call, inputs)
+        rehearsed.note(seen, inputs, seen.backend, call.resized(None, None, kv_len=None))
+        out, scales = empty_paged_outputs(inputs.q, call.value_dim, quant)
+        return out.zero_(), scales.fill_(1)
     return run_on(backend, call, emulate, strict, lambda on: on.run_paged(call, inputs))
+
+
+def _launched(
+    run: Callable[..., Sequence[Tensor]], tensors: Sequence[Any], *options: Any
+) -> Sequence[Tensor]:
+    return run(tensors, *options) if rehearsal.current.get() else replayed(run, tensors, *options)
 
 
 def _paged_attention(
@@ -132,7 +150,7 @@ def _paged_attention(
     backend: str = "auto",
     layer: str = "",
 ) -> Tensor:
-    return replayed(_select_and_run, tensors, scale, window, softcap, backend)[0]
+    return _launched(_select_and_run, tensors, scale, window, softcap, backend)[0]
 
 
 def _routed_paged_attention(
@@ -145,9 +163,10 @@ def _routed_paged_attention(
     output_quant: str | None = None,
     emulate: str | None = None,
     strict: bool = False,
+    by_size: bool = False,
 ) -> Sequence[Tensor]:
-    route = backend, query_dtype, output_quant, emulate, strict
-    return replayed(_run, tensors, scale, window, softcap, *route)
+    route = backend, query_dtype, output_quant, emulate, strict, by_size
+    return _launched(_run, tensors, scale, window, softcap, *route)
 
 
 def _routed_shapes(*tensors: Any, output_quant: str | None = None, **_: Any) -> Sequence[Tensor]:
@@ -155,31 +174,17 @@ def _routed_shapes(*tensors: Any, output_quant: str | None = None, **_: Any) -> 
     return tuple(empty_paged_outputs(tensors[0], tensors[2].shape[3], quant))
 
 
-def _append_to_cache(x: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> None:
-    if x.numel() == 0:
-        return
-    target = target_of(x.device)
-    if target and can_run_triton(target) and (target.has_fp8 or cache.dtype not in FP8_DTYPES):
-        replayed(_append_by_triton, (x, cache, slots, scale))
-    else:
-        reference.append(x, cache, slots, scale)
-
-
-def _append_by_triton(tensors: Sequence[Any]) -> Sequence[Tensor]:
-    from fa_kernels.triton.append import append
-
-    append(*tensors)
-    return ()
-
-
-for _name, _kernel, _shapes in (
-    ("paged_attention", _paged_attention, lambda *tensors, **_: _routed_shapes(*tensors)[0]),
-    ("routed_paged_attention", _routed_paged_attention, _routed_shapes),
-    ("append_to_cache", _append_to_cache, lambda *_: None),
-):
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fa_fused::{_name}", _shapes, lib=_library)
-
-PAGED_ATTENTION = torch.ops.fa_fused.paged_attention.default
-ROUTED_PAGED_ATTENTION = torch.ops.fa_fused.routed_paged_attention.default
-APPEND_TO_CACHE = torch.ops.fa_fused.append_to_cache.default
+PAGED_ATTENTION = define(
+    f"paged_attention({_TENSORS}, *, {_OPTIONS}, str layer='') -> Tensor",
+    _paged_attention,
+    lambda *tensors, **_: _routed_shapes(*tensors)[0],
+)
+# What the passes turn it into, once they have picked a route.
+ROUTED_PAGED_ATTENTION = define(
+    f"routed_paged_attention({_TENSORS}, Tensor? out_scale, *, {_OPTIONS}, ScalarType query_dtype,"
+    " str? output_quant=None, str? emulate=None, bool strict=False, bool by_size=False)"
+    " -> (Tensor, Tensor)",
+    _routed_paged_attention,
+    _routed_shapes,
+    only_in_graphs=True,
+)

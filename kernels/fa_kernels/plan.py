@@ -14,10 +14,14 @@ ROTATION_BLOCK = 128
 # tile anew. A tile further than P_REACH (in log2) below the row's maximum no longer matters.
 P_SHIFT = 8.0
 P_REACH = 32.0
+P_CODE_BIAS = 0.458  # by how much 8 * log2(x) + 56 exceeds the e4m3 code of x, on average
 
 SHORT_QUERY_ROWS = 32  # up to this many (token, head) pairs a sequence, tiles of 16 waste least
 AMAX_PROGRAMS = 1024  # for a per-tensor scale
 
+HOPPER_ROWS = 128  # of a work item of the CUDA prefill kernels
+
+_L2_SECTION_BYTES = 24 << 20
 _LEAST_SPLIT_KEYS = 128
 _MOST_SPLIT_KEYS = 16384
 _MOST_SPLITS = 128
@@ -30,6 +34,7 @@ class Tiling:
     warps: int
     stages: int
     registers: int | None = None  # a cap, where it lets one more block share a multiprocessor
+    blocks: int = 1  # the same for a CUDA kernel: how many have to share one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,20 +99,101 @@ def decode_plan(call: AttentionCall) -> DecodePlan:
     return _split_plan(call, rows, row_tiles, call.kv_len)
 
 
+def heads_in_l2(call: AttentionCall) -> int:
+    """How many KV heads a prefill kernel works on at a time, so that they stay in the L2 cache."""
+    assert call.batch is not None and call.kv_len is not None
+    key_bytes = (padded_dim(call.head_dim) + padded_dim(call.value_dim)) * call.query_dtype.itemsize
+    heads = call.batch * call.kv_heads
+    return ceil_div(heads, ceil_div(heads, max(1, _L2_SECTION_BYTES // (call.kv_len * key_bytes))))
+
+
 def paged_plan(call: AttentionCall) -> DecodePlan:
-    paging = call.paging
-    assert paging and paging.tokens and call.batch is not None and call.kv_len is not None
+    """For the Triton kernel."""
     if call.q_len == 1:
         rows = _rows_for(call, call.group)
-        row_tiles = call.batch * ceil_div(call.group, rows)
     else:
-        packed_rows = paging.tokens * call.group
-        rows = _rows_for(call, 16 if packed_rows <= SHORT_QUERY_ROWS * call.batch else 64)
-        # Each sequence may leave a tile partly empty, and so may the tokens that belong to none.
-        row_tiles = packed_rows // rows + call.batch + 1
-    # The keys that a tile of queries can reach: the window, and the tile's own new tokens.
-    reach = min(call.kv_len, paging.window + rows) if paging.window else call.kv_len
-    return _split_plan(call, rows, row_tiles, reach)
+        rows = _rows_for(call, 16 if _has_short_queries(call) else 64)
+    return _split_plan(call, rows, paged_row_tiles(call, rows), _reach(call, rows))
+
+
+def paged_tilings(call: AttentionCall) -> list[Tiling]:
+    """All that `paged_plan` may pick for calls that differ from this one only in their sizes."""
+    counts = [call.group] if call.q_len == 1 else [16, 64]
+    rows = [_rows_for(call, count) for count in counts]
+    tilings = [_split_tiling(call, count, is_few) for count in rows for is_few in (True, False)]
+    return list(dict.fromkeys(tilings))
+
+
+TUNE = {}
+
+
+def cuda_paged_plan(call: AttentionCall) -> DecodePlan:
+    small, *large = cuda_paged_tilings(call)
+    if call.q_len is None:
+        return DecodePlan(small, paged_row_tiles(call, small.rows), 1)
+    if TUNE:
+        return cuda_decode_plan(call, TUNE["tiling"])
+    # One large block a multiprocessor leaves less to merge, if it fills the GPU with long splits.
+    plan, processors = cuda_decode_plan(call, large[0]), _target(call).multiprocessors
+    fills = 0.9 * processors <= plan.row_tiles * call.kv_heads * plan.splits <= processors
+    is_long = _reach(call, 0) >= 16 * _LEAST_SPLIT_KEYS * plan.splits
+    return plan if fills and is_long else cuda_decode_plan(call, small)
+
+
+def cuda_paged_tilings(call: AttentionCall) -> list[Tiling]:
+    """For decode, the one that makes more splits comes first."""
+    if call.q_len is None:
+        return [Tiling(HOPPER_ROWS, 128, 12, 4)]
+    rows = 16 if call.group > 8 and not _is_wide(call) else 8
+    # Sixteen warps leave a thread 128 registers, and it needs more with 16 rows or a wide head.
+    warps = 16 if rows * call.head_dim <= 1024 else 8
+    return [Tiling(rows, 16, 4, 1, blocks=warps // 4), Tiling(rows, 16, warps, 1)]
+
+
+def cuda_decode_plan(call: AttentionCall, tiling: Tiling) -> DecodePlan:
+    row_tiles, reach = paged_row_tiles(call, tiling.rows), _reach(call, 0)
+    at_once, programs = tiling.blocks * _target(call).multiprocessors, row_tiles * call.kv_heads
+    # All blocks should run at once. If that leaves the last wave half empty, many waves are better.
+    filling = at_once // programs
+    blocks = programs * max(filling, 1)
+    if blocks < 0.75 * ceil_div(blocks, at_once) * at_once:
+        filling = max(filling, min(4 * at_once // programs, reach // (8 * _LEAST_SPLIT_KEYS)))
+    return DecodePlan(tiling, row_tiles, TUNE.get("splits") or _splits(call, filling, row_tiles, reach))
+
+
+def prefers_splitting(call: AttentionCall) -> bool:
+    """Whether ragged queries are known to be too few for a kernel that does not split keys."""
+    assert call.paging is not None
+    if call.paging.tokens is None or call.batch is None:
+        return False
+    items = call.paging.tokens * call.heads // HOPPER_ROWS
+    return max(items, call.batch * call.kv_heads) < _target(call).multiprocessors // 2 or (
+        _has_short_queries(call)
+    )
+
+
+def split_counts(most: int) -> list[int]:
+    """A count of splits for each variant of the kernels, which differ at powers of two."""
+    return [count for count in range(1, most + 1) if count == most or count == power_of_two(count)]
+
+
+def _has_short_queries(call: AttentionCall) -> bool:
+    assert call.paging and call.paging.tokens is not None and call.batch is not None
+    return call.paging.tokens * call.group <= SHORT_QUERY_ROWS * call.batch
+
+
+def paged_row_tiles(call: AttentionCall, rows: int) -> int:
+    assert call.paging and call.paging.tokens and call.batch is not None
+    if call.q_len == 1:
+        return call.batch * ceil_div(call.group, rows)
+    # Each sequence may leave a tile partly empty, and so may the tokens that belong to none.
+    return call.paging.tokens * call.group // rows + call.batch + 1
+
+
+def _reach(call: AttentionCall, new_tokens: int) -> int:
+    """The keys that a tile of queries can reach: the window, and the tile's own new tokens."""
+    assert call.paging and call.kv_len is not None
+    return min(call.kv_len, call.paging.window + new_tokens) if call.paging.window else call.kv_len
 
 
 def _is_wide(call: AttentionCall) -> bool:
@@ -118,39 +204,42 @@ def _rows_for(call: AttentionCall, packed_rows: int) -> int:
     return min(max(power_of_two(packed_rows), 16), 32 if _is_wide(call) else 64)
 
 
+def _splits(call: AttentionCall, filling: int, row_tiles: int, reach: int) -> int:
+    """``filling`` splits would fill the GPU."""
+    # One long sequence among short ones must not be left to a single program.
+    most_programs = 16 * _target(call).multiprocessors
+    balancing = min(reach // _MOST_SPLIT_KEYS, most_programs // (row_tiles * call.kv_heads))
+    filling = min(filling, reach // _LEAST_SPLIT_KEYS)
+    return min(max(filling, balancing if call.paging else 1, 1), _MOST_SPLITS)
+
+
 def _split_plan(call: AttentionCall, rows: int, row_tiles: int, reach: int) -> DecodePlan:
-    target = _target(call)
-    programs, processors = row_tiles * call.kv_heads, target.multiprocessors
-    is_small = rows == 16 and not _is_wide(call)
+    programs, processors = row_tiles * call.kv_heads, _target(call).multiprocessors
     # Two programs a multiprocessor saturate memory, and more only lengthen the merge. An FP8
     # cache takes more arithmetic a byte, which eight programs of one warp hide best.
-    at_once = 8 if is_small and call.has_fp8_cache else 2
-    filling = min(ceil_div(at_once * processors * 31 // 32, programs), reach // _LEAST_SPLIT_KEYS)
-    # One long sequence among short ones must not be left to a single program.
-    balancing = min(reach // _MOST_SPLIT_KEYS, 16 * processors // programs) if call.paging else 1
-    splits = min(max(filling, balancing, 1), _MOST_SPLITS)
-    if not is_small:
-        tiling = Tiling(rows, 64 if call.paging and not _is_wide(call) else 32, 4, 3)
-    elif not call.has_fp8_cache:
-        tiling = Tiling(rows, 32, 2, 4)
-    elif programs * splits <= 2 * processors:
-        tiling = Tiling(rows, 64, 4, 3)
-    else:
-        tiling = Tiling(rows, 32, 1, 3)
+    at_once = 8 if rows == 16 and not _is_wide(call) and call.has_fp8_cache else 2
+    splits = _splits(call, ceil_div(at_once * processors * 31 // 32, programs), row_tiles, reach)
+    tiling = _split_tiling(call, rows, is_few=programs * splits <= 2 * processors)
     return DecodePlan(tiling, row_tiles, splits)
 
 
-def partial_bytes(call: AttentionCall, plan: DecodePlan) -> int:
-    """A paged call's partial sums, each with its maximum and total, in fp32."""
-    assert call.paging and call.paging.tokens
-    rows = call.paging.tokens * call.heads * plan.splits if plan.splits > 1 else 0
-    return rows * (padded_dim(call.value_dim) + 2) * 4
+def _split_tiling(call: AttentionCall, rows: int, is_few: bool) -> Tiling:
+    if rows > 16 or _is_wide(call):
+        return Tiling(rows, 64 if call.paging and not _is_wide(call) else 32, 4, 3)
+    if not call.has_fp8_cache:
+        return Tiling(rows, 32, 2, 4)
+    return Tiling(rows, 64, 4, 3) if is_few else Tiling(rows, 32, 1, 3)
 
 
-def unfused_quant_bytes(call: AttentionCall) -> int:
-    """A paged call's 16-bit output, if a light pass quantizes it, and that pass's partial amax."""
+def workspace_bytes(call: AttentionCall, splits: int) -> int:
+    """What our kernels allocate for a paged call, beyond its results."""
     assert call.paging and call.paging.tokens
-    return call.paging.tokens * call.heads * call.value_dim * 2 + AMAX_PROGRAMS * 4
+    rows = call.paging.tokens * call.heads
+    # Partial sums, each with its maximum and total, in fp32.
+    partials = rows * splits * (padded_dim(call.value_dim) + 2) * 4 if splits > 1 else 0
+    # The 16-bit output, should a light pass quantize it, and that pass's partial amax.
+    unfused = rows * call.value_dim * 2 + AMAX_PROGRAMS * 4 if call.output_quant else 0
+    return partials + unfused
 
 
 def summary_size(batch: int, q_len: int, kv_len: int, rows: int, keys: int) -> int:

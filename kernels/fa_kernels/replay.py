@@ -1,4 +1,4 @@
-"""Repeats a sequence of Triton launches without planning it again.
+"""Repeats a sequence of kernel launches without planning it again.
 
 Planning a call and passing it through Triton's dispatcher takes the host several times as long
 as a decode kernel runs. The layers of a model make the same call, so the first one is recorded:
@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from fa_kernels import compiles
 
 _MOST_RECORDINGS = 512  # a cache that grows by a token a step makes a new shape each step
 _VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unsqueeze)
@@ -65,7 +67,7 @@ class _Recorder(TorchFunctionMode):
         self._slot_by_id = {id(tensor): slot for slot, tensor in enumerate(inputs)}
         self._views: list[Tensor] = []  # kept alive, so that no id is used twice
         self._launches: list[_Launch] = []
-        self._is_faithful = True
+        self.is_faithful = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -76,11 +78,11 @@ class _Recorder(TorchFunctionMode):
             self._slot_by_id[id(result)] = self._slot(args[0])
             self._views.append(result)
         elif isinstance(result, Tensor) or result is None:
-            self._is_faithful = False
+            self.is_faithful = False
         return result
 
     def _slot(self, tensor: Tensor) -> int:
-        self._is_faithful &= id(tensor) in self._slot_by_id
+        self.is_faithful &= id(tensor) in self._slot_by_id
         return self._slot_by_id.get(id(tensor), 0)
 
     def note(self, run: Callable[..., Any], arguments: list[Any]) -> None:
@@ -96,7 +98,7 @@ class _Recorder(TorchFunctionMode):
 
     def finish(self, results: Sequence[Tensor]) -> _Recording | None:
         slots = [self._slot(result) for result in results]
-        if not self._is_faithful or any(slot < self._input_count for slot in slots):
+        if not self.is_faithful or any(slot < self._input_count for slot in slots):
             return None
         # A result may be a view of its allocation, which then takes the view's shape.
         made: list[Any] = self._slots
@@ -115,9 +117,22 @@ _recordings: dict[Hashable, _Recording | None] = {}
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
     """``kernel[grid](*args, **kwargs)``."""
     compiled = kernel[grid](*args, **kwargs)
-    if (recorder := _recorder.get()) is not None:
+    compiles.note(kernel.__name__, getattr(compiled, "hash", None))
+    if _recorder.get() is not None:
         named = [kwargs[name] for name in kernel.arg_names[len(args) :]]
-        recorder.note(compiled[(*grid, 1, 1)[:3]], [*args, *named])
+        note_launch(compiled[(*grid, 1, 1)[:3]], [*args, *named])
+
+
+def note_launch(run: Callable[..., Any], arguments: list[Any]) -> None:
+    """Says that ``run(*arguments)``, with addresses in place of tensors, repeats a launch."""
+    if (recorder := _recorder.get()) is not None:
+        recorder.note(run, arguments)
+
+
+def note_unrepeatable() -> None:
+    """Says that something was launched which `note_launch` was not told of."""
+    if (recorder := _recorder.get()) is not None:
+        recorder.is_faithful = False
 
 
 def replayed(

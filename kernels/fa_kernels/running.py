@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Callable, Hashable
+from typing import TypeVar
 
-from fa_kernels.backends import BACKENDS, AttentionBackend
-from fa_kernels.backends.triton import is_build_failure
-from fa_kernels.call import AttentionCall, AttentionOutputs
+from fa_kernels.backends import BACKENDS, AttentionBackend, backend_for
+from fa_kernels.backends.reference import ReferenceBackend
+from fa_kernels.call import AttentionCall
+from fa_kernels.compiles import is_build_failure
+
+Result = TypeVar("Result")
 
 _unbuildable: set[Hashable] = set()
 
@@ -18,26 +21,32 @@ def run_on(
     call: AttentionCall,
     emulate: str | None,
     strict: bool,
-    run: Callable[[AttentionBackend], AttentionOutputs],
-) -> AttentionOutputs:
-    if emulate or (_unbuildable and _kind(backend, call) in _unbuildable):
-        backend = "reference"
+    run: Callable[[AttentionBackend], Result],
+) -> Result:
+    if emulate:
+        return run(ReferenceBackend(imitates=backend))
+    if _unbuildable and _kind(backend, call) in _unbuildable:
+        return run_on(_spare(backend, call), call, None, strict, run)
     try:
-        return run(BACKENDS[backend])
+        return run(backend_for(backend, call))
     except Exception as error:
         if strict or backend == "reference" or not is_build_failure(error):
             raise
         _unbuildable.add(_kind(backend, call))
+        spare = _spare(backend, call)
         logging.getLogger("fa_fused").warning(
-            "fa_fused: a kernel failed to build, so this attention runs through the slow reference"
-            " backend. %s: %.300s",
+            "fa_fused: a kernel failed to build, so this attention runs through the %s backend."
+            " %s: %.300s",
+            "slow reference" if spare == "reference" else spare,
             type(error).__name__,
             error,
         )
-        return run(BACKENDS["reference"])
+    return run_on(spare, call, None, strict, run)
+
+
+def _spare(backend: str, call: AttentionCall) -> str:
+    return "reference" if backend == "triton" or BACKENDS["triton"].unsupported(call) else "triton"
 
 
 def _kind(backend: str, call: AttentionCall) -> Hashable:
-    paging = call.paging and dataclasses.replace(call.paging, tokens=None)
-    sizeless = dataclasses.replace(call, batch=None, q_len=None, kv_len=None, paging=paging)
-    return backend, call.is_decode, sizeless
+    return backend, call.is_decode, call.resized(None, None, q_len=None, kv_len=None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fa_kernels.backends import AUTO_ORDER, BACKENDS
+from fa_kernels.backends import auto_order, backend_for
 from fa_kernels.call import AttentionCall
 
 _QUERY_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -34,14 +34,12 @@ def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
     """``call`` has a model-dtype query. ``consents``: its output or its cache is FP8 already."""
     forced = policy.attention_backend
     if forced == "auto":
-        return _select_among(AUTO_ORDER, call, policy, consents)
-    why_not = "this version has no kernel for it"
-    if forced in BACKENDS:
-        route = _select_among((forced,), call, policy, consents)
-        if route.backend:
-            return route
-        why_not = route.fallbacks[-1]
-    route = _select_among(AUTO_ORDER, call, policy, consents)
+        return _select_among(auto_order(call), call, policy, consents)
+    route = _select_among((forced,), call, policy, consents)
+    if route.backend:
+        return route
+    why_not = route.fallbacks[-1]
+    route = _select_among(auto_order(call), call, policy, consents)
     refusal = f"the {forced} backend cannot serve: {why_not}"
     others = tuple(reason for reason in route.fallbacks if reason != why_not)
     return dataclasses.replace(route, fallbacks=(refusal, *others))
@@ -50,34 +48,37 @@ def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
 def _select_among(
     names: tuple[str, ...], call: AttentionCall, policy: Policy, consents: bool
 ) -> Route:
-    choices: list[str] = []
-    fallbacks: list[str] = []
+    refusals: list[str] = []
     for variant, loss in _variants(call):
-        if refusal := _refusal(names, variant):
-            if not fallbacks:
-                fallbacks.append(refusal)
-            last_refusal = refusal
+        choice = _why_not_8_bits(call, policy, consents)
+        # INT8 is for dense prefill only.
+        format = "fp8" if call.is_decode or call.paging else policy.qk_format
+        proposal = dataclasses.replace(variant, query_dtype=_QUERY_DTYPES[format])
+        refusal, proposal_refusal = _refusal(names, variant), _refusal(names, proposal)
+        fallbacks = [f"{loss}: {reason}" for reason in refusals[:1]]
+        if not choice and not proposal_refusal:
+            name, objection = _best(names, proposal)
+            if objection is None or policy.fp8_attention == "always" or refusal:
+                return Route(name, proposal, (), tuple(fallbacks))
+            choice = f"an 8-bit query would not be faster: {objection}"
+        if refusal:
+            refusals.append(refusal)
             continue
-        fallbacks = [f"{loss}: {reason}" for reason in fallbacks]
-        if policy.fp8_attention == "never":
-            choices.append("fp8_attention is 'never'")
-        elif policy.fp8_attention == "auto" and not consents:
-            choices.append("neither the output nor the cache is FP8, so the query is not either")
-        else:
-            # INT8 is for dense prefill only.
-            format = "fp8" if call.is_decode or call.paging else policy.qk_format
-            proposal = dataclasses.replace(variant, query_dtype=_QUERY_DTYPES[format])
-            if call.paging and not call.has_fp8_cache and policy.fp8_attention == "auto":
-                choices.append("the cache is not FP8, so the query is not either")
-            elif refusal := _refusal(names, proposal):
-                fallbacks.append(f"the query is back in the model dtype: {refusal}")
-            else:
-                name, objection = _best(names, proposal)
-                if objection is None or policy.fp8_attention == "always":
-                    return Route(name, proposal, (), tuple(fallbacks))
-                choices.append(f"an 8-bit query would not be faster: {objection}")
-        return Route(_best(names, variant)[0], variant, tuple(choices), tuple(fallbacks))
-    return Route(None, call, (), (last_refusal,))
+        if not choice:
+            fallbacks.append(f"the query is back in the model dtype: {proposal_refusal}")
+        choices = (choice,) if choice else ()
+        return Route(_best(names, variant)[0], variant, choices, tuple(fallbacks))
+    return Route(None, call, (), (refusals[-1],))
+
+
+def _why_not_8_bits(call: AttentionCall, policy: Policy, consents: bool) -> str | None:
+    if policy.fp8_attention == "never":
+        return "fp8_attention is 'never'"
+    if policy.fp8_attention == "auto" and not consents:
+        return "neither the output nor the cache is FP8, so the query is not either"
+    if policy.fp8_attention == "auto" and call.paging and not call.has_fp8_cache:
+        return "the cache is not FP8, so the query is not either"
+    return None
 
 
 def _variants(call: AttentionCall) -> Iterator[tuple[AttentionCall, str]]:
@@ -92,14 +93,14 @@ def _variants(call: AttentionCall) -> Iterator[tuple[AttentionCall, str]]:
 
 def _refusal(names: tuple[str, ...], call: AttentionCall) -> str | None:
     """None if some backend supports the call, else the last one's reason."""
-    reasons = [BACKENDS[name].unsupported(call) for name in names]
+    reasons = [backend_for(name, call).unsupported(call) for name in names]
     return reasons[-1] if all(reasons) else None
 
 
 def _best(names: tuple[str, ...], call: AttentionCall) -> tuple[str, str | None]:
     """The first backend that supports the call and profits, else the last, with its objection."""
-    able = [name for name in names if BACKENDS[name].unsupported(call) is None]
+    able = [name for name in names if backend_for(name, call).unsupported(call) is None]
     for name in able:
-        if (objection := BACKENDS[name].unprofitable(call)) is None:
+        if (objection := backend_for(name, call).unprofitable(call)) is None:
             break
     return name, objection

@@ -3,6 +3,7 @@
 Lengths are no multiples of a tile, and long enough for masked, unmasked and skipped tiles.
 """
 
+import functools
 import math
 
 import pytest
@@ -13,43 +14,11 @@ from fa_kernels.reference.quant import quantize
 from fa_kernels.scheme import QuantScheme
 from support import numerics, programs, routes
 from support.compiling import DEVICE, random_qkv
+from support.masks import mask_options
 from support.programs import E4M3
 
 PRECISIONS = {"16-bit": None, "fp8": E4M3, "int8": torch.int8}
-# A value on the edge between two codes may round either way, which is all that may differ.
-SAME_ROUNDING = 0.015
-
-
-def check(inputs, exact_mask=None, **options):
-    out = routes.run("triton", *inputs, **options).out
-    exact_mask = options.get("mask") if exact_mask is None else exact_mask
-    exact = numerics.exact_attention(*inputs, exact_mask, options.get("causal", False))
-    limit = numerics.FP8_ATTENTION if options.get("query_dtype") else numerics.MODEL_DTYPE
-    assert numerics.relative_error(out, exact) < limit
-    emulated = routes.run("reference", *inputs, **options).out
-    assert numerics.relative_error(out, emulated) < min(limit, SAME_ROUNDING)
-    return out
-
-
-def mask_options(kind, q_len, kv_len):
-    """The options for a kind of mask over two sequences, and the same as one plain mask."""
-    i = torch.arange(kv_len - q_len, kv_len, device=DEVICE)[:, None]
-    j = torch.arange(kv_len, device=DEVICE)
-    padding = (j >= torch.tensor([140, 0], device=DEVICE)[:, None])[:, None, None]
-    # A sink, a gap of whole tiles, and a window.
-    sparse = ((j <= i) & ((j < 3) | (j > i - 150)))[None, None]
-    if kind == "ranges":
-        bounds = torch.cat([i - 299, i + 1], 1).int()[None]
-        return {"bounds": bounds, "mask": padding}, padding & (j > i - 300) & (j <= i)
-    if kind == "bias":
-        noise = torch.randn(1, 2, q_len, kv_len, device=DEVICE).bfloat16()
-        mask = noise.where(j % 300 < 40, 0).where(sparse, -math.inf)
-    elif kind == "finfo.min":  # the first sequence's first query sees nothing, and averages V
-        visible = padding & sparse & ((i > i[0]) | ~padding.logical_not().any(-1, keepdim=True))
-        mask = torch.where(visible, 0, torch.finfo(torch.bfloat16).min).bfloat16()
-    else:
-        mask = {"keys": padding, "bool": sparse}[kind]
-    return {"mask": mask}, mask
+check = functools.partial(routes.check, "triton")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -85,7 +54,7 @@ def test_head_counts(heads, kv_heads, q_len):
 
 
 def test_sections_of_heads_with_a_remainder(monkeypatch):
-    monkeypatch.setattr("fa_kernels.triton.prefill._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
+    monkeypatch.setattr("fa_kernels.plan._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
     check(random_qkv(5, 2, 1, 70), causal=True)
 
 

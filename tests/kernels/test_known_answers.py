@@ -21,10 +21,12 @@ DIM = 64
         for s in ("decode", "unsplit", "prefill")
         if (b, s) != ("reference", "unsplit")
     ]
+    + [pytest.param("cuda-fp8-prefill", marks=pytest.mark.hopper), "imitation-fp8-prefill"]
 )
 def attend(request, monkeypatch):
     """Attention of a query ``strength * e0`` to keys with these logits and values, as numbers."""
     backend, precision, shape = request.param.split("-")
+    route = {"imitates": "cuda"} if backend == "imitation" else {}
     if shape == "unsplit":
         monkeypatch.setattr(plan, "_MOST_SPLITS", 1)
     monkeypatch.setattr(replay, "_recordings", {})
@@ -37,7 +39,8 @@ def attend(request, monkeypatch):
         v = values[:, None].expand_as(k)
         inputs = [x.half().contiguous() for x in (q, k, v)]
         query_dtype = E4M3 if precision == "fp8" else None
-        out, scales = routes.run(backend, *inputs, scale=scale, query_dtype=query_dtype, **options)
+        options |= {"scale": scale, "query_dtype": query_dtype, **route}
+        out, scales = routes.run(backend, *inputs, **options)
         out = out.float() * scales if options.get("quant") else out.float()
         assert (out == out[:, :, :1, :1]).all(), out
         return out[:, 0, 0, 0].tolist()

@@ -11,7 +11,17 @@ from support.compiling import DEVICE
 from support.paging import E4M3
 
 
-@pytest.mark.parametrize("append", [append_by_triton, reference.append])
+def by_reference(slots, k, k_cache, k_scale, v, v_cache, v_scale):
+    reference.append(k, k_cache, slots, k_scale)
+    reference.append(v, v_cache, slots, v_scale)
+
+
+def by_two_launches(slots, *writes):
+    append_by_triton(slots, *writes[:3])
+    append_by_triton(slots, *writes[3:])
+
+
+@pytest.mark.parametrize("append", [append_by_triton, by_two_launches, by_reference])
 @pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16])
 def test_only_slots_inside_the_cache_change(append, dtype):
     buffer = torch.ones(2, 4, 16, 9, 24, device=DEVICE).to(dtype)
@@ -19,8 +29,7 @@ def test_only_slots_inside_the_cache_change(append, dtype):
     k, v = (torch.randn(2, 5, 24, 9, device=DEVICE) * 200).bfloat16().mT
     k_scale, v_scale = torch.rand(9, device=DEVICE) + 0.1, torch.tensor(0.3, device=DEVICE)
     slots = torch.tensor([3, -1, 32, 21, -7], device=DEVICE)
-    append(k, k_cache, slots, k_scale)
-    append(v, v_cache, slots, v_scale)
+    append(slots, k, k_cache, k_scale, v, v_cache, v_scale)
     expected = torch.ones_like(buffer, dtype=torch.float32)
     values = torch.stack([k.float() / k_scale[:, None], v.float() / v_scale])
     values = values.clamp(-448, 448) if dtype == E4M3 else values

@@ -1,5 +1,7 @@
 """The paged ops under torch.compile."""
 
+import re
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -112,3 +114,23 @@ def test_a_compiled_append_to_views_of_one_buffer_is_in_place(layout, inside):
         compiled(*arguments)
     sizes = [max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events()]
     assert 0 < max(sizes) < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("layout", "op"), [("apart", "append_to_caches"), ("one buffer", "append_to_buffer")]
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_both_caches_are_written_in_one_launch(layout, op, dynamic):
+    def step(q, caches, slots, tables, lengths):
+        k_cache, v_cache = caches if layout == "apart" else caches[1:].unbind(1)
+        fa_fused.append_kv(q, q * -2, k_cache, v_cache, slots, v_scale=0.5)
+        return fa_fused.paged_attention(q, k_cache, v_cache, tables, lengths)
+
+    buffer = torch.zeros(4, 2, 2, 16, 32, device=DEVICE).to(E4M3)
+    caches = [cache.clone() for cache in buffer.unbind(1)] if layout == "apart" else buffer
+    indices = (torch.tensor(x, device=DEVICE) for x in ([32, 16], [[2], [1]], [1, 1]))
+    q = torch.full((2, 2, 32), 3.0, device=DEVICE).half()
+    report = fa_fused.explain(step, dynamic=dynamic, strict=True, **PLAN)(q, caches, *indices)
+    assert re.findall(r"append_to_\w+", report.graphs[0]) == [op]
+    assert (report.output == -12).all()
+    assert sum(cache.float().sum() for cache in caches) == (3 - 12) * q.numel()

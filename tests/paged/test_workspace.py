@@ -6,18 +6,18 @@ import pytest
 import torch
 
 import fa_fused
+from fa_kernels.backends import BACKENDS
 from fa_kernels.call import PagedInputs
 from fa_kernels.paged_ops import describe_paged
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS
-from fa_kernels.triton import paged
 from support.compiling import DEVICE
 from support.paging import E4M3
 
 SHAPE = (32, 8, 128)
 
 
-def allocated(batch, length, tokens=None, window=None, quant=None):
+def allocated(batch, length, tokens=None, window=None, quant=None, backend="triton"):
     """The bytes of all allocations but the results. Only the launches are left out."""
     q = torch.empty(tokens or batch, 32, 128, dtype=torch.bfloat16, device=DEVICE)
     cache = torch.empty(1, 8, 64, 128, dtype=E4M3, device=DEVICE)
@@ -36,10 +36,11 @@ def allocated(batch, length, tokens=None, window=None, quant=None):
     with (
         mock.patch.object(torch.Tensor, "new_empty", note),
         mock.patch("fa_kernels.triton.paged.launch"),
+        mock.patch("fa_kernels.cuda.paged.launch"),
         mock.patch("fa_kernels.triton.merge.launch"),
         mock.patch("fa_kernels.triton.quant.launch"),
     ):
-        results = paged.paged_attention(call, inputs)
+        results = BACKENDS[backend].run_paged(call, inputs)
     return sum(tensor.nbytes for tensor in made) - sum(tensor.nbytes for tensor in results)
 
 
@@ -47,22 +48,27 @@ def bound(**limits):
     return fa_fused.workspace_bytes(*SHAPE, target="sm90", **limits)
 
 
-def test_a_window_bounds_the_workspace():
-    assert allocated(1, 4096, window=1024) == allocated(1, 1 << 20, window=1024) > 0
-    assert allocated(1, 4096) < allocated(1, 1 << 20)
-    assert bound(max_batch=1, max_length=1 << 20, window=1024) == allocated(1, 4096, window=1024)
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_a_window_bounds_the_workspace(backend):
+    short, long = (allocated(1, n, window=1024, backend=backend) for n in (4096, 1 << 20))
+    assert short == long == bound(max_batch=1, max_length=1 << 20, window=1024, backend=backend) > 0
+    assert allocated(1, 4096, backend=backend) < allocated(1, 1 << 20, backend=backend)
 
 
 def test_the_bound_is_reached_below_the_largest_batch():
-    by_batch = [allocated(batch, 8192) for batch in range(1, 141)]
+    by_batch = [
+        max(allocated(batch, 8192, backend=backend) for backend in ("triton", "cuda"))
+        for batch in range(1, 141)
+    ]
     assert bound(max_batch=140, max_length=8192) == max(by_batch) > by_batch[-1]
 
 
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
 @pytest.mark.parametrize("quant", [None, "tensor"])
 @pytest.mark.parametrize("window", [None, 500])
-def test_the_bound_covers_ragged_batches(window, quant):
+def test_the_bound_covers_ragged_batches(window, quant, backend):
     limits = {"max_batch": 9, "max_tokens": 300, "max_length": 65536}
     most = bound(**limits, window=window, quantized_output=bool(quant))
     for batch, tokens in ((1, 1), (1, 9), (2, 16), (9, 9), (5, 40), (3, 111), (1, 300), (9, 300)):
         for length in (128, 8256, 65536):
-            assert allocated(batch, length, tokens, window, quant) <= most
+            assert allocated(batch, length, tokens, window, quant, backend) <= most

@@ -34,7 +34,7 @@ def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, pag
             tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
             edges = torch.tensor([0, q_len]) if q_len > 1 else None
             scale = torch.ones(1)
-            append(q[:, :8], k, tables.new_zeros(q_len), scale)
+            append(tables.new_zeros(q_len), *(q[:, :8], k, scale) * 2)
             inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
             call = describe_paged(
                 inputs, options["target"], None, None, 30.0, options.get("query_dtype")

@@ -3,13 +3,14 @@
 import itertools
 import math
 
+import pytest
 import torch
 
-import fa_fused
-from fa_kernels.backends import BACKENDS
+from fa_kernels.backends import backend_for
 from fa_kernels.call import PagedInputs
-from fa_kernels.paged_ops import describe_paged
+from fa_kernels.paged_ops import ROUTED_PAGED_ATTENTION, describe_paged, eager_route
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.target import NAMED_TARGETS, target_of
 from support.compiling import DEVICE
 from support.programs import E4M3
 
@@ -37,16 +38,21 @@ def running_count(counts):
 
 
 def run(backend, q, *cache, quant=None, **options):
-    """`paged_attention` on one backend. On a CPU, "triton" is its interpreter."""
-    if quant is None and (backend == "reference" or DEVICE == "cuda"):
-        fa_fused.paged_attention(q, *cache, backend=backend, **options)  # the second call replays
-        return fa_fused.paged_attention(q, *cache, backend=backend, **options)
-    numbers = [options.pop(name, None) for name in ("scale", "window", "softcap")]
+    """`paged_attention` on one backend, or a skip. On a CPU, "triton" is its interpreter."""
+    numbers = {name: options.pop(name, None) for name in ("scale", "window", "softcap")}
     inputs = PagedInputs(q, *cache, **options)
-    query_dtype = E4M3 if cache[0].dtype == E4M3 else None
-    call = describe_paged(inputs, None, *numbers, query_dtype, quant and QuantScheme.parse(quant))
-    outputs = BACKENDS[backend].run_paged(call, inputs)
-    return outputs if quant else outputs.out
+    target = target_of(q.device) or NAMED_TARGETS["sm90"]
+    call = describe_paged(inputs, target, **numbers, quant=quant and QuantScheme.parse(quant))
+    route = eager_route(call, backend)
+    if route.backend != backend:
+        pytest.skip(route.fallbacks[0])
+    if q.is_cuda:
+        settings = {"backend": backend, "query_dtype": route.call.query_dtype, "strict": True}
+        for _ in range(2):  # the second call replays the first
+            outputs = ROUTED_PAGED_ATTENTION(*inputs, **numbers, **settings, output_quant=quant)
+    else:
+        outputs = backend_for(backend, call).run_paged(route.call, inputs)
+    return outputs if quant else outputs[0]
 
 
 def exact(q, sequences, counts, window=None, softcap=None, sinks=None):

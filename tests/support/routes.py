@@ -4,10 +4,15 @@ import torch
 
 from fa_kernels import ops
 from fa_kernels.backends import BACKENDS
+from fa_kernels.backends.reference import ReferenceBackend
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS, target_of
+from support import numerics
+
+# A value on the edge between two codes may round either way, which is all that may differ.
+SAME_ROUNDING = 0.015
 
 
 def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None, **more):
@@ -32,7 +37,7 @@ def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None,
     )
 
 
-def run(backend, q, k, v, heads_first=False, **options):
+def run(backend, q, k, v, heads_first=False, imitates=None, **options):
     """Options are those of `describe`, and the optional tensors of `AttentionInputs`."""
     call = describe(q, k, v, **options)
     tensors = {name: options[name] for name in AttentionInputs._fields if name in options}
@@ -45,6 +50,8 @@ def run(backend, q, k, v, heads_first=False, **options):
         tiling = prefill_tiling(call)
         tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
     inputs = AttentionInputs(q, k, v, **tensors)
+    if imitates:
+        return ReferenceBackend(imitates).run(call, inputs, heads_first)
     if not q.is_cuda:
         return BACKENDS[backend].run(call, inputs, heads_first)
 
@@ -61,3 +68,14 @@ def run(backend, q, k, v, heads_first=False, **options):
             recorded.float(), replayed.float(), atol=0, rtol=0, equal_nan=True
         )
     return second
+
+
+def check(backend, inputs, exact_mask=None, **options):
+    """Against float64, and against `reference`, which rounds as the backend does."""
+    out = run(backend, *inputs, **options).out
+    exact_mask = options.get("mask") if exact_mask is None else exact_mask
+    exact = numerics.exact_attention(*inputs, exact_mask, options.get("causal", False))
+    limit = numerics.FP8_ATTENTION if options.get("query_dtype") else numerics.MODEL_DTYPE
+    assert numerics.relative_error(out, exact) < limit
+    emulated = run("reference", *inputs, imitates=backend, **options).out
+    assert numerics.relative_error(out, emulated) < min(limit, SAME_ROUNDING)

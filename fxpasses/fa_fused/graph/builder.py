@@ -32,6 +32,10 @@ class Builder:
         inputs = graph.find_nodes(op="placeholder")
         self._size_inputs = [n for n in inputs if isinstance(n.meta.get("val"), torch.SymInt)]
 
+    @property
+    def has_added(self) -> bool:
+        return bool(self._made)
+
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         key = (target, repr((args, kwargs)))
         if key not in self._made:

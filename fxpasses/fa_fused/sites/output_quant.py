@@ -13,8 +13,10 @@ from fa_fused.match.quant import Quant
 
 def static_scale(builder: Builder, quant: Quant) -> fx.Node | None:
     scale, device = quant.static_scale, value(quant.codes).device
-    if scale is None or (isinstance(scale, fx.Node) and value(scale).device == device):
-        return scale
+    if scale is None:
+        return None
+    if isinstance(scale, fx.Node) and value(scale).device == device:
+        return builder.cast(scale, torch.float32)
     if isinstance(scale, fx.Node):  # a CPU scalar, which Inductor passes to a kernel by value
         return builder.call(aten.mul.Tensor, builder.full([1], 1.0, torch.float32, device), scale)
     return builder.full([1], float(scale), torch.float32, device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fa_kernels.backends.base import AttentionBackend, unsupported_paged_query
+from fa_kernels.backends.base import AttentionBackend, unsupported_query
 from fa_kernels.call import (
     AttentionCall,
     AttentionInputs,
@@ -18,19 +18,24 @@ from fa_kernels.reference.quant import quantize
 
 
 class ReferenceBackend(AttentionBackend):
+    """Rounds as the kernels of the backend that it ``imitates`` do."""
+
+    def __init__(self, imitates: str = "triton") -> None:
+        self._codes_weights = imitates == "cuda"
+
     def unsupported(self, call: AttentionCall) -> str | None:
-        return unsupported_paged_query(call)
+        return unsupported_query(call)
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
         with torch.autocast(inputs.q.device.type, enabled=False):
-            out = attention(call, inputs)
+            out = attention(call, inputs, self._codes_weights)
         return finished(out, call, inputs, heads_first)
 
     def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
         with torch.autocast(inputs.q.device.type, enabled=False):
-            out = paged_attention(call, inputs)
+            out = paged_attention(call, inputs, self._codes_weights and call.q_len is None)
         if call.output_quant is None:
             return AttentionOutputs(out, out.new_empty(0, dtype=torch.float32))
         codes, scales = quantize(out.flatten(1), call.output_quant, inputs.out_scale)

@@ -7,7 +7,8 @@ import importlib.util
 
 import torch
 
-from fa_kernels.backends.base import AttentionBackend, unsupported_paged_query
+from fa_kernels import plan
+from fa_kernels.backends.base import PlannedBackend, unsupported_query
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.target import Target
 
@@ -49,31 +50,27 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
     return None
 
 
-def is_build_failure(error: Exception) -> bool:
-    """Whether Triton could not compile a kernel, or fit it on this GPU."""
-    from triton.errors import TritonError
+def unprofitable_8_bits(call: AttentionCall) -> str | None:
+    """Whether bringing dense K and V to 8 bits first costs more than it saves."""
+    if not call.quantizes_keys:
+        return None
+    if call.is_decode:
+        return "decode is bound by reading its 16-bit K and V"
+    if call.head_dim > 128 or call.value_dim > 128:
+        return "above head size 128, the 8-bit kernel is slower"
+    if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < _SHORTEST_8_BIT_PREFILL:
+        return "the sequence is too short to repay quantizing Q, K and V"
+    return None
 
-    return isinstance(error, TritonError) or "PassManager::run failed" in str(error)
 
-
-class TritonBackend(AttentionBackend):
+class TritonBackend(PlannedBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
         if call.has_fp8_cache and not call.is_decode and not call.paging:
             return "only decode reads an FP8 cache directly"
-        if call.kv_dtype == torch.float8_e5m2 and call.quantizes_query:
-            return "an FP8 query needs an e4m3 cache"
-        return unsupported_by_gpu_kernels(call) or unsupported_paged_query(call)
+        return unsupported_by_gpu_kernels(call) or unsupported_query(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:
-        if not call.quantizes_keys:
-            return None
-        if call.is_decode:
-            return "decode is bound by reading its 16-bit K and V"
-        if call.head_dim > 128 or call.value_dim > 128:
-            return "above head size 128, the 8-bit kernel is slower"
-        if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < _SHORTEST_8_BIT_PREFILL:
-            return "the sequence is too short to repay quantizing Q, K and V"
-        return None
+        return unprofitable_8_bits(call)
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
@@ -82,7 +79,15 @@ class TritonBackend(AttentionBackend):
 
         return attention(call, inputs, heads_first)
 
-    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
+        return plan.paged_plan(call)
+
+    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
+        return plan.paged_tilings(call)
+
+    def run_planned(
+        self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
+    ) -> AttentionOutputs:
         from fa_kernels.triton.paged import paged_attention
 
-        return paged_attention(call, inputs)
+        return paged_attention(call, inputs, launch_plan)

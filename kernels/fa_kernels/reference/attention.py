@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -9,15 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs
-from fa_kernels.plan import P_REACH, P_SHIFT, ROTATION_BLOCK, padded_dim, prefill_tiling
+from fa_kernels.plan import P_CODE_BIAS, P_REACH, P_SHIFT, ROTATION_BLOCK, padded_dim, prefill_tiling
 from fa_kernels.reference.mask import query_rows, used_keys, visible_keys
 from fa_kernels.reference.quant import saturating_cast
 
 _SCORES_AT_ONCE = 1 << 24
+_TERMS_AT_ONCE = 2048
 
 
-def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
-    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype."""
+def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool = False) -> Tensor:
+    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype.
+
+    ``codes_weights``: 8-bit weights are made as by the CUDA kernel, not by rounding exponentials.
+    """
     wide = torch.promote_types(call.dtype, torch.float32)
     used = used_keys(inputs, call.causal)
     q = inputs.q.to(wide)
@@ -41,8 +46,10 @@ def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
         scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
         row_max = scores.amax(-1, keepdim=True)
         weights = (scores - row_max.where(row_max != -math.inf, 0)).exp()
+        if codes_weights:
+            weights = coded_weights(weights, tile)
         total = weights.sum(-1, keepdim=True)
-        if call.quantizes_values:
+        if call.quantizes_values and not codes_weights:
             weights = _rounded_weights(weights, tile)
         chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
     return torch.cat(chunks, 2).to(call.dtype)
@@ -51,7 +58,9 @@ def attention(call: AttentionCall, inputs: AttentionInputs) -> Tensor:
 def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
     batch, heads, rows, width = per_head.shape
     packed = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
-    return (packed @ per_kv_head).reshape(batch, heads, rows, -1)
+    # In blocks, because some CPUs' matmuls add one term at a time, and lose a long, small tail.
+    blocks = zip(packed.split(_TERMS_AT_ONCE, 3), per_kv_head.split(_TERMS_AT_ONCE, 2), strict=True)
+    return functools.reduce(torch.add, (a @ b for a, b in blocks)).reshape(batch, heads, rows, -1)
 
 
 def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -85,9 +94,21 @@ def _rounded_keys(k: Tensor, used: Tensor, tile: int, dtype: torch.dtype) -> Ten
     return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
 
 
+def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+    """The weights as tiles, and the scale of each."""
+    tiles = F.pad(weights, (0, -weights.shape[-1] % tile)).unflatten(-1, (-1, tile))
+    return tiles, tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH) * 2.0**-P_SHIFT
+
+
 def _rounded_weights(weights: Tensor, tile: int) -> Tensor:
-    length = weights.shape[-1]
-    tiles = F.pad(weights, (0, -length % tile)).unflatten(-1, (-1, tile))
-    scale = tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH) * 2.0**-P_SHIFT
+    tiles, scale = _by_tile(weights, tile)
     codes = saturating_cast(tiles / scale, torch.float8_e4m3fn)
-    return (codes.to(weights.dtype) * scale).flatten(-2)[..., :length]
+    return (codes.to(weights.dtype) * scale).flatten(-2)[..., : weights.shape[-1]]
+
+
+def coded_weights(weights: Tensor, tile: int) -> Tensor:
+    """Takes each weight's e4m3 code from its logarithm, as cuda/prefill_consumer.cuh explains."""
+    tiles, scale = _by_tile(weights, tile)
+    bits = (8 * (tiles / scale).log2() + (56 - P_CODE_BIAS)).round().clamp_min(0).nan_to_num(127)
+    codes = bits.to(torch.uint8).view(torch.float8_e4m3fn)
+    return (codes.to(weights.dtype) * scale).flatten(-2)[..., : weights.shape[-1]]

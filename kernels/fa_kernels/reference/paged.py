@@ -6,14 +6,16 @@ import itertools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.call import AttentionCall, PagedInputs
-from fa_kernels.reference.attention import grouped_matmul, rounded
+from fa_kernels.reference.attention import coded_weights, grouped_matmul, rounded
 from fa_kernels.reference.quant import saturating_cast
 from fa_kernels.scheme import FP8_DTYPES
 
 _QUERIES_AT_ONCE = 256
+_CUDA_TILE = 128
 
 
 def _by_head(scale: Tensor | None) -> Tensor | float:
@@ -30,7 +32,7 @@ def append(x: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> Non
     cache[slots // page_size, :, slots % page_size] = stored.to(cache.dtype)
 
 
-def paged_attention(call: AttentionCall, inputs: PagedInputs) -> Tensor:
+def paged_attention(call: AttentionCall, inputs: PagedInputs, codes_weights: bool = False) -> Tensor:
     assert call.kv_len is not None
     tokens = inputs.q.shape[0]
     q = inputs.q.transpose(0, 1).float()
@@ -49,13 +51,13 @@ def paged_attention(call: AttentionCall, inputs: PagedInputs) -> Tensor:
         for start in range(begin, end, _QUERIES_AT_ONCE):
             stop = min(start + _QUERIES_AT_ONCE, end)
             positions = range(lengths[sequence] - end + start, lengths[sequence] - end + stop)
-            rows = _attend(call, inputs, q[:, start:stop], sequence, positions)
+            rows = _attend(call, inputs, q[:, start:stop], sequence, positions, codes_weights)
             out[start:stop] = rows.transpose(0, 1)
     return out
 
 
 def _attend(
-    call: AttentionCall, inputs: PagedInputs, q: Tensor, sequence: int, positions: range
+    call: AttentionCall, inputs: PagedInputs, q: Tensor, sequence: int, positions: range, codes_weights: bool
 ) -> Tensor:
     """``[heads, queries, value_dim]`` for the queries at these positions of one sequence."""
     assert call.paging is not None
@@ -80,4 +82,9 @@ def _attend(
     sinks = -math.inf if inputs.sinks is None else _by_head(inputs.sinks)
     logits = torch.cat([logits, logits.new_zeros((*logits.shape[:2], 1)) + sinks], -1)
     weights = logits.softmax(-1).where(logits.amax(-1, keepdim=True) != -math.inf, 0)
-    return grouped_matmul(weights[None, ..., :-1], v[None])[0]
+    weights, sunk = weights[..., :-1], weights[..., -1:]
+    if codes_weights:
+        weights = coded_weights(F.pad(weights, (first % _CUDA_TILE, 0)), _CUDA_TILE)
+        weights = weights[..., first % _CUDA_TILE :]
+        weights = weights / (weights.sum(-1, keepdim=True) + sunk).clamp_min(2.0**-126)
+    return grouped_matmul(weights[None], v[None])[0]

@@ -7,6 +7,7 @@ A program takes one head, or all heads of a token where a per-token scale needs 
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -14,17 +15,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa_kernels.call import AttentionCall, AttentionOutputs
+from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs, empty_paged_outputs
 from fa_kernels.plan import padded_dim, power_of_two
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import LOG2E, NEG_INF, normalized
-from fa_kernels.triton.quant_steps import fits_in_a_head, quant_constant, store_output
+from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
+from fa_kernels.triton.quant import quantize_into
+from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 # Beyond this many fp32 values a token, one program is slower than two launches.
 _TOKEN_VALUES = 1 << 15
 _VALUES_AT_ONCE = 1 << 14
+_QUANT_GROUPS = tuple(1 << power for power in range(9))  # those that `store_output` can finish
 
 
 class Partials(NamedTuple):
@@ -46,7 +50,9 @@ def merge_kernel(
     Q_LEN: tl.constexpr, HEADS: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, NATURAL: tl.constexpr,
     MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr, QUANT_GROUP: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAPS)
     UNIT: tl.constexpr = LOG2E if NATURAL else 1.0
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token = tl.program_id(0).to(tl.int64) // HEAD_BLOCKS
@@ -92,10 +98,20 @@ def empty_partials(q: Tensor, value_dim: int, splits: int) -> Partials:
     )
 
 
+def scheme_within_head(
+    call: AttentionCall, groups: Container[int] = _QUANT_GROUPS
+) -> QuantScheme | None:
+    """The output quant, if a kernel that handles these group sizes can finish it head by head."""
+    scheme = call.output_quant
+    if scheme is None or scheme.is_static:
+        return scheme
+    return scheme if scheme.group_size in groups and call.value_dim % scheme.group_size == 0 else None
+
+
 def fused_scheme(call: AttentionCall, splits: int) -> QuantScheme | None:
     """The output quant, if the last attention kernel can finish it; a light pass takes the rest."""
     scheme = call.output_quant
-    if scheme is None or fits_in_a_head(scheme, call.value_dim):
+    if scheme is None or scheme_within_head(call):
         return scheme
     one_token = call.batch == 1 and call.q_len == 1
     by_token = scheme.granularity == "token" or (scheme.granularity == "tensor" and one_token)
@@ -123,4 +139,35 @@ def merge(
         MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
         QUANT_GROUP=quant.group_size if quant else 0,
         num_warps=min(max(block_heads * block_splits * v_padded // 1024, 1), 16),
+        **overlapping(partials.sums),
     )  # fmt: skip
+
+
+class PagedResults:
+    """Where a paged kernel writes, and the launches that finish the call after it.
+
+    The kernel fills ``partials`` if there are any, or else ``outputs``, quantized by ``fused``.
+    ``groups`` are the sizes of quant group that it can finish itself.
+    """
+
+    def __init__(
+        self,
+        call: AttentionCall,
+        inputs: PagedInputs,
+        splits: int,
+        groups: Container[int] = _QUANT_GROUPS,
+    ) -> None:
+        self._call, self._inputs = call, inputs
+        self.fused = fused_scheme(call, splits) if splits > 1 else scheme_within_head(call, groups)
+        self.outputs = empty_paged_outputs(inputs.q, call.value_dim, self.fused)
+        self.partials = empty_partials(inputs.q, call.value_dim, splits) if splits > 1 else None
+
+    def finish(self) -> AttentionOutputs:
+        call, inputs = self._call, self._inputs
+        if self.partials:
+            merge(call, self.partials, self.outputs, self.fused, inputs.out_scale)
+        if call.output_quant is None or self.fused:
+            return self.outputs
+        outputs = empty_paged_outputs(inputs.q, call.value_dim, call.output_quant)
+        quantize_into(*outputs, self.outputs.out.unsqueeze(0), call.output_quant, inputs.out_scale)
+        return outputs

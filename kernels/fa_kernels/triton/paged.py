@@ -7,15 +7,19 @@ after the last sequence form one more, empty, sequence, and get zeros.
 
 Keys outside the live range, and pages outside the cache, are never loaded: both may hold NaN.
 A sink is one more logit with no value, and starts the sum of the first split.
+
+The kernel also finishes a library's result. It then computes only the rows that the library
+cannot be trusted with: those of suspect sequences, and those where stale NaN may have spread.
 """
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs, empty_paged_outputs
-from fa_kernels.plan import padded_dim, paged_plan
+from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs
+from fa_kernels.plan import DecodePlan, padded_dim
 from fa_kernels.replay import launch
 from fa_kernels.triton.arguments import TRITON_DTYPES, head_stride
 from fa_kernels.triton.attention_steps import (
@@ -26,14 +30,13 @@ from fa_kernels.triton.attention_steps import (
     softmax_step,
     summed_values,
 )
-from fa_kernels.triton.merge import empty_partials, fused_scheme, merge, store_partials
+from fa_kernels.triton.merge import PagedResults, store_partials
 from fa_kernels.triton.prologue import quantized_rows
-from fa_kernels.triton.quant import quantize_into
 from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 
 @triton.jit
-def _query_edge(cu_seqlens, stride, sequence, batch, tokens):
+def query_edge(cu_seqlens, stride, sequence, batch, tokens):
     edge = tl.load(cu_seqlens + sequence * stride, mask=sequence <= batch, other=tokens)
     return tl.where(sequence == 0, 0, tl.minimum(tl.maximum(edge, 0), tokens)).to(tl.int32)
 
@@ -46,11 +49,11 @@ def _find_sequence(
     low, high = 0, batch + 1
     while high - low > 1:
         middle = (low + high) // 2
-        owned_from = _query_edge(cu_seqlens, stride, middle, batch, tokens) * GROUP // ROWS + middle
+        owned_from = query_edge(cu_seqlens, stride, middle, batch, tokens) * GROUP // ROWS + middle
         low = tl.where(owned_from <= row_tile, middle, low)
         high = tl.where(owned_from <= row_tile, high, middle)
-    begin = _query_edge(cu_seqlens, stride, low, batch, tokens)
-    count = _query_edge(cu_seqlens, stride, low + 1, batch, tokens) - begin
+    begin = query_edge(cu_seqlens, stride, low, batch, tokens)
+    count = query_edge(cu_seqlens, stride, low + 1, batch, tokens) - begin
     return low, begin, count, row_tile - (begin * GROUP // ROWS + low)
 
 
@@ -111,7 +114,7 @@ def _attend_tile(
 def paged_kernel(
     q, q_strides, k, k_strides, v, v_strides, tables, table_stride, entry_stride,
     seq_lens, lens_stride, cu_seqlens, cu_stride, q_scale, k_scale, v_scale, sinks, head_strides,
-    partial_sums, partial_stats, out, out_scales, static_scale,
+    given, suspects, partial_sums, partial_stats, out, out_scales, static_scale,
     scale, softcap, batch, tokens, page_count, capacity, window, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr,
@@ -143,6 +146,14 @@ def paged_kernel(
     span_first = tl.maximum(least_end - window, 0)
     span_end = tl.minimum(length - count + (row_tile * ROWS + ROWS - 1) // GROUP + 1, length)
     span_end = tl.where(row_tile * ROWS < count * GROUP, tl.maximum(span_end, 0), 0)
+    token_heads = token * (KV_HEADS * GROUP) + heads
+    if given is not None:
+        columns = tl.arange(0, V_PADDED)[None, :]
+        given += token_heads[:, None] * V_DIM + columns
+        is_given = valid_rows[:, None] & (columns < V_DIM)
+        is_trusted = tl.load(suspects + sequence, mask=sequence < batch, other=1) == 0
+        is_trusted &= tl.sum(tl.load(given, mask=is_given, other=0.0).to(tl.float32) * 0.0) == 0.0
+        span_end = tl.where(is_trusted, 0, span_end)
     share = tl.cdiv(tl.maximum(tl.cdiv(span_end, KEYS) - span_first // KEYS, 0), splits)
     stop = tl.minimum(span_first // KEYS + (split + 1) * share, tl.cdiv(span_end, KEYS))
     start = tl.minimum(span_first // KEYS + split * share, stop)
@@ -190,9 +201,11 @@ def paged_kernel(
         )  # fmt: skip
 
     acc = summed_values(acc, v.dtype.element_ty)
+    if given is not None:
+        acc = tl.where(is_trusted, tl.load(given, mask=is_given, other=0.0).to(tl.float32), acc)
+        total = tl.where(is_trusted, 1.0, total)
     if v_scale is not None:
         acc *= tl.load(v_scale + kv_head * head_strides[2]).to(tl.float32)
-    token_heads = token * (KV_HEADS * GROUP) + heads
     if partial_sums is None:
         store_output(
             normalized(acc, total), out + token_heads * V_DIM, valid_rows, out_scales, token_heads,
@@ -203,20 +216,25 @@ def paged_kernel(
         store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
 
 
-def paged_attention(call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+def paged_attention(
+    call: AttentionCall,
+    inputs: PagedInputs,
+    plan: DecodePlan,
+    given: Tensor | None = None,
+    suspects: Tensor | None = None,
+) -> AttentionOutputs:
+    """``given`` is a library's dense result before ``v_scale``, and needs an unsplit plan."""
     assert call.paging is not None and call.kv_len is not None
     q, k, v, tables, seq_lens, cu_seqlens = inputs[:6]
     by_head = inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.sinks
-    plan = paged_plan(call)
-    fused = fused_scheme(call, plan.splits)
-    outputs = empty_paged_outputs(q, call.value_dim, fused)
-    partials = empty_partials(q, call.value_dim, plan.splits) if plan.splits > 1 else None
-    quant = None if partials else fused
+    results = PagedResults(call, inputs, plan.splits)
+    partials, outputs = results.partials, results.outputs
+    quant = None if partials else results.fused
     launch(
         paged_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
         q, q.stride(), k, k.stride()[:3], v, v.stride()[:3], tables, *tables.stride(),
         seq_lens, seq_lens.stride(0), cu_seqlens, 0 if cu_seqlens is None else cu_seqlens.stride(0),
-        *by_head, tuple(map(head_stride, by_head)),
+        *by_head, tuple(map(head_stride, by_head)), given, suspects,
         *((*partials, None, None) if partials else (None, None, *outputs)), inputs.out_scale,
         call.scale, call.paging.softcap, call.batch, q.shape[0], k.shape[0], call.kv_len,
         min(call.paging.window or call.kv_len, call.kv_len), plan.splits,
@@ -227,10 +245,4 @@ def paged_attention(call: AttentionCall, inputs: PagedInputs) -> AttentionOutput
         QUANT_GROUP=quant.group_size if quant else 0,
         num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
     )  # fmt: skip
-    if partials:
-        merge(call, partials, outputs, fused, inputs.out_scale)
-    if call.output_quant and not fused:
-        tokens = outputs.out.unsqueeze(0)
-        outputs = empty_paged_outputs(q, call.value_dim, call.output_quant)
-        quantize_into(*outputs, tokens, call.output_quant, inputs.out_scale)
-    return outputs
+    return results.finish()

@@ -19,7 +19,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
-from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
+from fa_kernels.plan import ceil_div, heads_in_l2, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
@@ -37,8 +37,6 @@ from fa_kernels.triton.attention_steps import (
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.prologue import Quantized, load_rows, mma_key_order
 from fa_kernels.triton.quant_steps import quant_constant, store_output
-
-_L2_SECTION_BYTES = 24 << 20
 
 
 @triton.jit
@@ -180,9 +178,6 @@ def prefill(
         q, k = operands[0].codes, operands[1].codes
         v = _descriptor(operands[2].codes.flatten(2, 3), v_padded, tiling.keys)
         scales = tuple(operand.scales for operand in operands)
-    flat_kv_heads = batch * call.kv_heads
-    head_bytes = kv_len * (padded + v_padded) * k.element_size()
-    sections = ceil_div(flat_kv_heads, max(1, _L2_SECTION_BYTES // head_bytes))
     launch(
         prefill_kernel, (batch * heads * ceil_div(q_len, tiling.rows),),
         q, broadcast_strides(q, 4)[:3], _descriptor(k, tiling.keys, padded), v, *scales,
@@ -191,7 +186,7 @@ def prefill(
         inputs.tiles, summary_strides(inputs.mask, tiling.rows, tiling.keys),
         inputs.seen, broadcast_strides(inputs.seen, 2)[0],
         outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales, inputs.out_scale,
-        call.scale, q_len, kv_len, flat_kv_heads, ceil_div(flat_kv_heads, sections),
+        call.scale, q_len, kv_len, batch * call.kv_heads, heads_in_l2(call),
         KV_HEADS=call.kv_heads, GROUP=call.group, DIM=q.shape[3], PADDED=padded,
         V_DIM=call.value_dim, V_PADDED=v_padded, ROWS=tiling.rows, KEYS=tiling.keys,
         CAUSAL=call.causal, MASK=call.mask_kind, MODEL_DTYPE=TRITON_DTYPES[call.dtype],

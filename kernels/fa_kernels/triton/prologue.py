@@ -8,6 +8,9 @@ Layouts, all dense, with lengths padded to whole tiles and head sizes to a power
 - V: ``[batch, kv_heads, tiles, dim, keys of a tile]``, one scale a channel. An 8-bit MMA wants
   the summed index innermost, and `mma_key_order` saves the shuffles between the two MMAs.
 
+For the CUDA kernel, which quantizes Q itself, the tiles are swizzled as cuda/hopper.cuh says, and
+V's channels are in the order of cuda/prefill_stream.cuh.
+
 Q and K are both multiplied by a Hadamard matrix, which keeps q . k and spreads outlier channels.
 Keys that no query sees become zeros, and count towards no mean or scale.
 """
@@ -176,7 +179,23 @@ def statistics_kernel(
 
 
 @triton.jit
-def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
+def _store_tile(codes, x, rows, SWIZZLED: tl.constexpr):
+    """Stores each row of 8-bit ``x`` as the row of the tile that ``rows`` names."""
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    rows, chunks = rows[:, None], tl.arange(0, WIDTH // 16)[None, :]
+    if not SWIZZLED:
+        starts = rows * (WIDTH // 16) + chunks
+    elif WIDTH == 64:
+        starts = rows * 4 + (chunks ^ (rows // 2 % 4))
+    else:
+        starts = chunks // 8 * (ROWS * 8) + rows * 8 + ((chunks % 8) ^ (rows % 8))
+    offsets = starts[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
+    tl.store(codes + offsets, tl.reshape(x, (ROWS, WIDTH // 16, 16)))
+
+
+@triton.jit
+def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot, SWIZZLED: tl.constexpr):
     KEYS: tl.constexpr = x.shape[0]
     PADDED: tl.constexpr = x.shape[1]
     DTYPE: tl.constexpr = codes.dtype.element_ty
@@ -186,22 +205,22 @@ def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
     x = tl.where(used[:, None], x.to(tl.float32) - mean[None, :], 0.0)
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
     scale = _scale_for(tl.max(tl.abs(_finite_or_zero(x))), DTYPE)
-    tl.store(codes + tl.arange(0, KEYS)[:, None] * PADDED + channels, _codes(x, scale, DTYPE))
+    _store_tile(codes, _codes(x, scale, DTYPE), tl.arange(0, KEYS), SWIZZLED)
     if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it
     tl.store(scale_slot, scale)
 
 
 @triton.jit
-def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales):
-    KEYS: tl.constexpr = x.shape[0]
+def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales, SWIZZLED: tl.constexpr):
     channels = tl.arange(0, x.shape[1])
     amax = tl.max(tl.load(maxima + channels[None, :], mask=has_chunk, other=0.0), 0)
     scale = _scale_for(amax, tl.float8e4nv)
     tl.store(scales + channels, scale, mask=writes_scales)
     x8 = _codes(x.to(tl.float32), scale[None, :], tl.float8e4nv)
-    offsets = channels[:, None] * KEYS + tl.arange(0, KEYS)[None, :]
-    tl.store(codes + offsets, mma_key_order(tl.trans(x8)))
+    if SWIZZLED:
+        channels = channels // 16 * 16 + channels % 2 * 8 + channels % 16 // 2
+    _store_tile(codes, mma_key_order(tl.trans(x8)), channels, SWIZZLED)
 
 
 @triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks", "tiles"])
@@ -209,7 +228,7 @@ def key_value_kernel(
     k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, stats, key_limit, chunks,
     k_codes, k_scales, v_codes, v_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, SWIZZLED: tl.constexpr,
 ):  # fmt: skip
     """One tile of K, or in the grid's second row one of V."""
     program = tl.program_id(0).to(tl.int64)
@@ -228,7 +247,7 @@ def key_value_kernel(
             _store_key_tile(
                 load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED), used,
                 parts, parts + PADDED + V_PADDED, chunk < chunks,
-                k_codes + program * (KEYS * PADDED), k_scales + program,
+                k_codes + program * (KEYS * PADDED), k_scales + program, SWIZZLED,
             )  # fmt: skip
         elif v is not None:
             v_head = v + batch * v_strides[0] + head * v_strides[1]
@@ -236,6 +255,7 @@ def key_value_kernel(
                 load_rows(v_head, v_strides[2], tile * KEYS, used, V_DIM, V_PADDED),
                 parts + PADDED, chunk < chunks,
                 v_codes + program * (KEYS * V_PADDED), v_scales + flat_head * V_PADDED, tile == 0,
+                SWIZZLED,
             )  # fmt: skip
 
 
@@ -257,7 +277,7 @@ def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantize
 
 
 def quantize_keys_and_values(
-    call: AttentionCall, inputs: AttentionInputs
+    call: AttentionCall, inputs: AttentionInputs, swizzled: bool = False
 ) -> tuple[Quantized, Quantized | None]:
     """V stays as it is, and None is returned for it, unless ``call.quantizes_values``."""
     k, v = inputs.k, inputs.v if call.quantizes_values else None
@@ -304,6 +324,7 @@ def quantize_keys_and_values(
         tiles,
         KEYS=keys,
         CHUNKS=_STAT_CHUNKS,
+        SWIZZLED=swizzled,
         num_warps=4 if max(padded, v_padded) <= 128 else 8,
         **shape,
     )

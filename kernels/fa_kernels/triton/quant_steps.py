@@ -123,9 +123,3 @@ def store_output(
             )
             x = tl.reshape(scaled(grouped, scale[:, :, None], QUANT), (ROWS, PADDED))
     tl.store(out_rows[:, None] + channels, x.to(out_rows.dtype.element_ty), mask=valid)
-
-
-def fits_in_a_head(scheme: QuantScheme, value_dim: int) -> bool:
-    """Whether `store_output` can finish ``scheme`` from one head alone."""
-    size = scheme.group_size
-    return scheme.is_static or (size > 0 and value_dim % size == 0 and size & (size - 1) == 0)

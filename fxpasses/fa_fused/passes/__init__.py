@@ -1,0 +1,1 @@
+"""The passes that follow the rewriting of attention, one to a file."""

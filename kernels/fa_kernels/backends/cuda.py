@@ -1,0 +1,85 @@
+"""The ``cuda`` backend: our CUDA C++ kernels, for 8-bit prefill and for FP8 paged caches."""
+
+from __future__ import annotations
+
+import torch
+
+from fa_kernels import plan
+from fa_kernels.backends.base import PlannedBackend
+from fa_kernels.backends.triton import unprofitable_8_bits, unsupported_by_gpu_kernels
+from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
+from fa_kernels.cuda.build import missing_compiler
+
+_LONGEST = 1 << 28  # positions, and their products with split counts, stay within 32 bits
+
+
+class CudaBackend(PlannedBackend):
+    def unsupported(self, call: AttentionCall) -> str | None:
+        reason = unsupported_by_gpu_kernels(call)
+        reason = reason or (_unsupported_paged(call) if call.paging else _unsupported_dense(call))
+        if not reason and (call.kv_len or 0) > _LONGEST:
+            return f"the CUDA kernels take at most {_LONGEST} keys"
+        return reason or missing_compiler()
+
+    def unprofitable(self, call: AttentionCall) -> str | None:
+        assert call.target is not None
+        if call.target.capability != 90:
+            return f"the CUDA kernels have not been measured on {call.target}"
+        if call.paging is None:
+            return unprofitable_8_bits(call)
+        if call.q_len is None and plan.prefers_splitting(call):
+            return "these queries are too few to fill the GPU without splitting the keys"
+        return None
+
+    def run(
+        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
+    ) -> AttentionOutputs:
+        from fa_kernels.cuda.prefill import attention
+
+        return attention(call, inputs, heads_first)
+
+    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
+        return plan.cuda_paged_plan(call)
+
+    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
+        return plan.cuda_paged_tilings(call)
+
+    def most_splits(self, call: AttentionCall) -> int:
+        if call.q_len is None:
+            return 1
+        return plan.cuda_decode_plan(call, plan.cuda_paged_tilings(call)[0]).splits
+
+    def run_planned(
+        self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
+    ) -> AttentionOutputs:
+        from fa_kernels.cuda.paged import paged_attention
+
+        return paged_attention(call, inputs, launch_plan)
+
+
+def _unsupported_prefill(call: AttentionCall) -> str | None:
+    if call.target is None or call.target.capability != 90:
+        return "the CUDA prefill kernel is for sm90"
+    return None if call.quantizes_query else "the CUDA prefill kernel needs an 8-bit query"
+
+
+def _unsupported_dense(call: AttentionCall) -> str | None:
+    if call.is_decode or call.has_fp8_cache:
+        return "over dense K and V, the CUDA kernel only does prefill, from the model dtype"
+    if call.mask_kind == "bias":
+        return "the CUDA kernel takes no additive mask"
+    if min(call.head_dim, call.value_dim) <= 32:
+        return "the CUDA kernel needs head sizes above 32"
+    return _unsupported_prefill(call)
+
+
+def _unsupported_paged(call: AttentionCall) -> str | None:
+    assert call.paging is not None
+    sizes = (64, 128, 256) if call.q_len == 1 else (64, 128)
+    if call.kv_dtype != torch.float8_e4m3fn:
+        return "the CUDA kernels read only e4m3 pages"
+    if call.head_dim != call.value_dim or call.head_dim not in sizes:
+        return f"the CUDA kernel needs one head size among {sizes}"
+    if call.paging.page_size % 16 or not call.paging.is_regular:
+        return "the CUDA kernels need pages of 16n keys, aligned, and laid out alike in K and V"
+    return None if call.q_len == 1 else _unsupported_prefill(call)

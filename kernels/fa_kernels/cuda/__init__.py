@@ -1,0 +1,1 @@
+"""CUDA C++ kernels, built at first use with NVRTC."""

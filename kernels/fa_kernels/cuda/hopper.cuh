@@ -1,0 +1,154 @@
+// Hopper's barriers, bulk copies and warpgroup MMAs, as inline PTX.
+#pragma once
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// True in one lane of a converged warp, and always the same one.
+INLINE bool is_leader() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void arrive_as_warp() {
+    __syncwarp();
+    if (is_leader()) arrive();
+  }
+
+  // The phase also waits for the copy.
+  INLINE void copy(void* target, const void* source, int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%2], [%3], %1, [%0];"
+                 ::"r"(shared_address(this)), "r"(bytes), "r"(shared_address(target)), "l"(source)
+                 : "memory");
+  }
+
+  // The same for rows of a 4-D tensor. Rows outside it arrive as zeros.
+  INLINE void copy(void* target, const TensorMap& map, int i, int j, int row, int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
+                 "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%2], [%3, {%4, %5, %6, %7}], [%0];"
+                 ::"r"(shared_address(this)), "r"(bytes), "r"(shared_address(target)), "l"(&map),
+                   "r"(0), "r"(row), "r"(j), "r"(i) : "memory");
+  }
+
+  // Waits for the end of a phase with this parity. Phase -1 counts as ended.
+  INLINE void wait(u32 phase) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 " @!done bra again; }"
+                 ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+  }
+};
+
+// A ring of buffers. Its n-th use, from 0, is of buffer n % SIZE.
+template <int SIZE> struct Ring {
+  Barrier full[SIZE], empty[SIZE];
+
+  INLINE void init(int writers, int readers) {
+    for (int i = 0; i < SIZE; i++) full[i].init(writers), empty[i].init(readers);
+  }
+  INLINE void wait_to_write(u32 n) { empty[n % SIZE].wait(n / SIZE + 1); }
+  INLINE void written(u32 n) { full[n % SIZE].arrive_as_warp(); }
+  INLINE void wait_to_read(u32 n) { full[n % SIZE].wait(n / SIZE); }
+  // Whether use n can be read yet. If so, `words` are the first 8 bytes of `source`.
+  INLINE bool peek(u32 n, const void* source, int2& words) {
+    int is_ready;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%3], %4;"
+                 " ld.volatile.shared.v2.b32 {%1, %2}, [%5]; selp.b32 %0, 1, 0, done; }"
+                 : "=r"(is_ready), "=r"(words.x), "=r"(words.y)
+                 : "r"(shared_address(&full[n % SIZE])), "r"(n / SIZE & 1), "r"(shared_address(source))
+                 : "memory");
+    return is_ready;
+  }
+  INLINE void read(u32 n) { empty[n % SIZE].arrive_as_warp(); }
+};
+
+// Lets the tensor cores see what ordinary stores have put in shared memory.
+INLINE void fence_for_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// An MMA operand has rows of 64 or 128 bytes; a wider one is cut into panels of 128. The 16-byte
+// chunks of a row are swizzled, so that 8 rows cover all banks.
+template <int WIDTH, int ROWS> INLINE u32 swizzled(u32 row, u32 chunk) {
+  if constexpr (WIDTH == 64) return row * 64 + (chunk ^ row / 2 % 4) * 16;
+  else return chunk / 8 * (ROWS * 128) + row * 128 + (chunk % 8 ^ row % 8) * 16;
+}
+
+// Describes the 32 bytes from `column` on, of all rows of the operand at `address`.
+template <int WIDTH, int ROWS> INLINE u64 descriptor(u32 address, int column) {
+  constexpr u32 LAYOUT = WIDTH == 64 ? 2u << 30 | 32 : 1u << 30 | 64;  // swizzle, and 8 rows' size
+  const u32 start = address / 16 + (column / 128 * (ROWS * 128) + column % 128) / 16;
+  u64 whole;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(start), "n"(LAYOUT));
+  return whole;
+}
+
+INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across an MMA's wait.
+template <class T, int N> INLINE void pin(T (&registers)[N]) {
+  UNROLL for (T& x : registers) {
+    if constexpr (same<T, float>) asm volatile("" : "+f"(x)::"memory");
+    else asm volatile("" : "+r"(x)::"memory");
+  }
+}
+
+#define OPERANDS_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
+#define OPERANDS_16(kind, d, i) \
+  OPERANDS_4(kind, d, i), OPERANDS_4(kind, d, i + 4), OPERANDS_4(kind, d, i + 8), \
+  OPERANDS_4(kind, d, i + 12)
+#define OPERANDS_32(kind, d, i) OPERANDS_16(kind, d, i), OPERANDS_16(kind, d, i + 16)
+#define FIRST_36 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
+  " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35"
+#define FIRST_64 \
+  FIRST_36 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
+  " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
+INLINE void mma(float (&d)[64], u64 a, u64 b, bool adds) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {" FIRST_64 "}, %64, %65, adds, 1, 1; }"
+               : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32) : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}, %64, %65, adds; }"
+               : OPERANDS_32("+r", d, 0), OPERANDS_32("+r", d, 32) : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+INLINE void mma(float (&d)[68], const u32* a, u64 b, bool adds) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %73, 0;"
+               " wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3"
+               " {" FIRST_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, adds, 1, 1; }"
+               : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32), OPERANDS_4("+f", d, 64)
+               : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
+}
+
+INLINE void mma(float (&d)[36], const u32* a, u64 b, bool adds) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %41, 0;"
+               " wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3"
+               " {" FIRST_36 "}, {%36, %37, %38, %39}, %40, adds, 1, 1; }"
+               : OPERANDS_32("+f", d, 0), OPERANDS_4("+f", d, 32)
+               : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
+}

@@ -1,0 +1,202 @@
+// FP8 prefill attention on Hopper, over a paged e4m3 cache, for a ragged batch.
+//
+// An item is 128 (token, head) pairs of one KV head of one sequence. As in triton/paged.py, the
+// count of items is an upper bound, each finds its sequence by bisection, and the tokens after
+// the last sequence form one more, empty, sequence.
+//
+// Each producer warp fetches 32 keys of a tile, in runs of RUN keys that lie within one page. V
+// lands in a buffer of the warp's own, and is transposed from there into the next step. Pages
+// outside the cache arrive as zeros, and the values of other keys that are not live are zeroed.
+//
+// Constants: KV_HEADS, GROUP, RUN, and those of the headers.
+
+#include "paging.cuh"
+#include "prefill_consumer.cuh"
+#include "prefill_queries.cuh"
+
+struct Params {
+  TensorMap k, v;
+  const Model* q;
+  const char* tables;
+  const char* seq_lens;
+  const char* cu_seqlens;
+  const float* q_scale;
+  const float* k_scale;
+  const float* v_scale;
+  const float* sinks;
+  const float* static_scale;
+  Out* out;
+  float* out_scales;
+  i64 q_strides[2], table_strides[2], lens_stride, cu_stride;
+  i64 head_strides[4];
+  int table_unit, lens_unit, cu_unit, pages, capacity, window, batch, tokens, row_tiles;
+  float scale, softcap;
+};
+
+constexpr int CHUNKS = DIM / 16;  // of 16 bytes, in a key
+
+struct Shared {
+  Stream stream;
+  alignas(1024) u8 raw_values[2][KEYS * DIM];
+  Barrier raw_arrived[2][PRODUCER_THREADS / 32];
+};
+
+struct Place {
+  int sequence, kv_head, first_token, first_row, rows;
+  int position;  // of the sequence's first query
+};
+
+INLINE int query_edge(const Params& p, int sequence) {
+  if (sequence == 0 || sequence > p.batch) return sequence ? p.tokens : 0;
+  return clamped(read_index(p.cu_seqlens + sequence * p.cu_stride, p.cu_unit), 0, p.tokens);
+}
+
+// Sequence s owns the row tiles from query_edge(s) * GROUP / ROWS + s on. The last come first.
+INLINE Place place_of(const Params& p, u32 item) {
+  const int row_tile = p.row_tiles - 1 - item / KV_HEADS;
+  int low = 0;
+  for (int high = p.batch + 1; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (query_edge(p, middle) * GROUP / ROWS + middle <= row_tile) low = middle;
+    else high = middle;
+  }
+  const int begin = query_edge(p, low), count = query_edge(p, low + 1) - begin;
+  const int first_row = (row_tile - (begin * GROUP / ROWS + low)) * ROWS;
+  return {low, int(item % KV_HEADS), begin, first_row, min(count * GROUP - first_row, ROWS),
+          (low < p.batch ? sequence_length(p, low) : 0) - count};
+}
+
+INLINE int end_of_keys(const Place& place, int row) {
+  return place.position + (place.first_row + min(row, place.rows - 1)) / GROUP + 1;
+}
+
+INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u32 n) {
+  const auto token = [&](int row) { return i64(place.first_token + (place.first_row + row) / GROUP); };
+  const auto head = [&](int row) { return place.kv_head * GROUP + (place.first_row + row) % GROUP; };
+  const auto query = [&](int row) {
+    return row < place.rows ? p.q + token(row) * p.q_strides[0] + head(row) * p.q_strides[1] : nullptr;
+  };
+  const int own = threadIdx.x;
+  if (own < place.rows) prefetch(query(own)), prefetch(query(own) + DIM - 1);
+  stream.items.wait_to_write(n);
+  Item& item = stream.item[n % 2];
+  item.range[own] = {max(end_of_keys(place, own), 0) - p.window, end_of_keys(place, own)};
+  item.out[own] = own < place.rows ? (token(own) * (KV_HEADS * GROUP) + head(own)) * DIM : -1;
+  if (SINKS) item.sink[own] = read_or(p.sinks, head(own) * p.head_strides[3], -INFINITY) * LOG2E;
+  if (own < DIM) item.v_scale[own] = read_or(p.v_scale, place.kv_head * p.head_strides[2], 1.0f);
+  item.channels = DIM;
+
+  const float factor = p.scale * LOG2E * read_or(p.k_scale, place.kv_head * p.head_strides[1], 1.0f);
+  const auto given = [&](int row) { return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr; };
+  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query, given);
+  fence_for_mma();
+  stream.items.written(n);
+}
+
+// A transposing load gives a thread two channels of two keys, which two byte shuffles sort.
+INLINE void transpose_values(u8* target, u8* raw, int warp, u32 dead_keys) {
+  const int lane = threadIdx.x % 32;
+  if (dead_keys) {
+    for (int i = 0; i < CHUNKS && dead_keys >> lane & 1; i++) ((uint4*)raw)[threadIdx.x * CHUNKS + i] = {};
+    __syncwarp();
+  }
+  UNROLL for (int start = 0; start < CHUNKS; start += 4) {
+    u32 x[4][4];
+    UNROLL for (int i = 0; i < 4; i++) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[i][0]), "=r"(x[i][1]), "=r"(x[i][2]), "=r"(x[i][3])
+                   : "r"(shared_address(raw) + swizzled<DIM, KEYS>(threadIdx.x, start + i)) : "memory");
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+      const u32 offset = 16 * (start + i) * KEYS + swizzled<KEYS, DIM>(lane % 16, 2 * warp + lane / 16);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(shared_address(target) + offset),
+                     "r"(__byte_perm(x[i][0], x[i][1], 0x6420)), "r"(__byte_perm(x[i][0], x[i][1], 0x7531)),
+                     "r"(__byte_perm(x[i][2], x[i][3], 0x6420)), "r"(__byte_perm(x[i][2], x[i][3], 0x7531))
+                   : "memory");
+    }
+  }
+}
+
+#define STAMP(i) if constexpr (TRACE) { if (blockIdx.x == 0 && threadIdx.x == 0 && n - 40 < 64) ((u32*)p.static_scale)[((n - 40) * 3 + 2) * 8 + i] = clock(); }
+INLINE void produce(const Params& p, Shared& shared) {
+  constexpr int RUNS = 32 / RUN;
+  Stream& stream = shared.stream;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  u32 n = 0, items = 0, dead_before = 0;
+  const auto finish_step = [&](int flags) {
+    ((u8*)&stream.step[n % STAGES].flags)[warp] = flags;
+    if (n > 0) {
+      shared.raw_arrived[(n - 1) % 2][warp].wait((n - 1) / 2);
+      STAMP(4)
+      transpose_values(stream.v[n % STAGES], shared.raw_values[(n - 1) % 2], warp, dead_before);
+    }
+    STAMP(5)
+    fence_for_mma();
+    stream.steps.written(n);
+    STAMP(6)
+    n++;
+  };
+
+  for (u32 round = 0; item_in_round(round) < p.row_tiles * KV_HEADS; round++) {
+    const Place place = place_of(p, item_in_round(round));
+    if (place.rows <= 0) continue;
+    produce_item(p, stream, place, items++);
+
+    // Some row sees each key in first..end, and all rows see those in all_first..all_end.
+    const int all_end = max(end_of_keys(place, 0), 0), end = max(end_of_keys(place, ROWS), 0);
+    const int all_first = end - p.window, first = max(all_end - p.window, 0);
+    i64 entries[RUNS];  // looked up a tile ahead
+    const auto look_up = [&](int key) {
+      UNROLL for (int run = 0; run < RUNS; run++, key += RUN) {
+        entries[run] = page_of(p, place.sequence, key, key < end && key + RUN > first);
+      }
+    };
+    int key = first / KEYS * KEYS + 32 * warp, starts = STARTS_ITEM;
+    for (look_up(key); starts || key - 32 * warp < end; key += KEYS, starts = 0) {
+      STAMP(0)
+      int pages[RUNS];
+      u32 dead = ~bits_between(first - key, end - key);
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        pages[run] = exists(p, entries[run]) ? int(entries[run]) : -1;
+        if (pages[run] < 0) dead |= bits_between(run * RUN, (run + 1) * RUN);
+      }
+      look_up(key + KEYS);
+      STAMP(1)
+      stream.steps.wait_to_write(n);
+      STAMP(2)
+      if (is_leader()) {
+        Barrier &step_arrived = stream.steps.full[n % STAGES], &raw_arrived = shared.raw_arrived[n % 2][warp];
+        UNROLL for (int run = 0; run < RUNS; run++) {
+          const int offset = (32 * warp + RUN * run) * DIM, row = u32(key + RUN * run) % PAGE;
+          raw_arrived.copy(shared.raw_values[n % 2] + offset, p.v, pages[run], place.kv_head, row, RUN * DIM);
+          step_arrived.copy(stream.k[n % STAGES] + offset, p.k, pages[run], place.kv_head, row, RUN * DIM);
+        }
+        raw_arrived.arrive();
+        Step& step = stream.step[n % STAGES];
+        step.hidden[warp] = dead, step.first_key = key - 32 * warp, step.k_scale = 1.0f;
+      }
+      STAMP(3)
+      finish_step(starts | (dead || key < all_first || key + 32 > all_end ? MASKED : 0));
+      dead_before = dead;
+    }
+  }
+  stream.steps.wait_to_write(n);
+  finish_step(ENDS_STREAM);
+}
+
+extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
+void paged_prefill_kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) u8 memory[];
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  Shared& shared = *(Shared*)memory;
+  if (threadIdx.x < 8) shared.raw_arrived[threadIdx.x / 4][threadIdx.x % 4].init(1);
+  shared.stream.init(PRODUCER_THREADS / 32, PRODUCER_THREADS / 32);
+  if (threadIdx.x < PRODUCER_THREADS) {
+    BECOME_PRODUCER();
+    produce(p, shared);
+  } else {
+    BECOME_CONSUMER();
+    consume(shared.stream, {p.out, p.out_scales, p.static_scale}, {}, p.softcap);
+  }
+}

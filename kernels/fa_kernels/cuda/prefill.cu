@@ -1,0 +1,190 @@
+// 8-bit prefill attention on Hopper, over the dense K and V tiles of triton/prologue.py.
+//
+// An item is 128 queries of one head, and V_TILE of its value channels. The prologue writes each
+// tile as shared memory wants it, so one producer warp moves it with one bulk copy. The other
+// three rotate and quantize the next item's queries meanwhile.
+//
+// Constants: KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the headers.
+
+#include "prefill_consumer.cuh"
+#include "prefill_queries.cuh"
+
+struct Params {
+  const Model* q;
+  const u8* k;
+  const u8* v;
+  const float* k_scales;
+  const float* v_scales;
+  const int* bounds;
+  const u8* mask;
+  const int* summary;
+  const u8* seen;
+  const float* static_scale;
+  Out* out;
+  float* out_scales;
+  i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], seen_stride;
+  i64 out_strides[3];
+  int q_len, kv_len, flat_kv_heads, section;
+  float scale;
+};
+
+constexpr int V_PARTS = V_PADDED / V_TILE, PER_KV_HEAD = GROUP * V_PARTS;
+constexpr int QUERY_WARPS = 3;
+
+struct Place {
+  int flat_kv_head, batch, head, first_row, first_channel;
+};
+
+INLINE u32 row_tiles(const Params& p) { return (p.q_len + ROWS - 1) / ROWS; }
+INLINE u32 item_count(const Params& p) { return p.flat_kv_heads * PER_KV_HEAD * row_tiles(p); }
+
+// Items are grouped in sections of KV heads that fit the L2 cache. Sections run from long rows to
+// short and back in turn, so that neighbours are always alike and the last items are short.
+INLINE Place place_of(const Params& p, u32 item) {
+  const u32 per_section = p.section * PER_KV_HEAD * row_tiles(p);
+  const u32 first = item / per_section * p.section, left = p.flat_kv_heads - first;
+  const u32 per_row_tile = min(u32(p.section), left) * PER_KV_HEAD;
+  const u32 position = item % per_section / per_row_tile, within = item % per_section % per_row_tile;
+  const u32 row_tile = (left - 1) / p.section % 2 ? position : row_tiles(p) - 1 - position;
+  const int flat_kv_head = first + within / PER_KV_HEAD;
+  const int head = flat_kv_head % KV_HEADS * GROUP + within % GROUP;
+  return {flat_kv_head, flat_kv_head / KV_HEADS, head, int(row_tile * ROWS),
+          int(within / GROUP % V_PARTS * V_TILE)};
+}
+
+// Rows past the end repeat the last query.
+INLINE int2 key_range(const Params& p, const Place& place, int row) {
+  const int query = min(place.first_row + row, p.q_len - 1);
+  int2 range = {0, CAUSAL ? min(query + 1, p.kv_len) : p.kv_len};
+  if (p.bounds) {
+    const int* pair = p.bounds + place.batch * p.bounds_strides[0] + query * p.bounds_strides[1];
+    range = {min(max(pair[0], 0), p.kv_len), min(max(pair[p.bounds_strides[2]], 0), range.y)};
+  }
+  return range;
+}
+
+INLINE void produce_items(const Params& p, Stream& stream) {
+  constexpr int THREADS = 32 * QUERY_WARPS;
+  const int thread = threadIdx.x - 32;
+  for (u32 n = 0; item_in_round(n) < item_count(p); n++) {
+    const Place place = place_of(p, item_in_round(n));
+    const int rows = min(p.q_len - place.first_row, ROWS);
+    const Model* q = p.q + place.batch * p.q_strides[0] + place.head * p.q_strides[1] +
+                     place.first_row * p.q_strides[2];
+    for (int i = thread; i < rows * (PADDED / 64); i += THREADS) {
+      const int channel = i % (PADDED / 64) * 64;
+      if (channel < DIM) prefetch(q + i / (PADDED / 64) * p.q_strides[2] + channel);
+    }
+    stream.items.wait_to_write(n);
+    Item& item = stream.item[n % 2];
+    for (int row = thread; row < ROWS; row += THREADS) {
+      const i64 query = min(place.first_row + row, p.q_len - 1);
+      item.range[row] = key_range(p, place, row);
+      item.out[row] = row >= rows ? -1 : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
+                                         query * p.out_strides[2] + place.first_channel;
+      if (DENSE_MASK) {
+        item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
+                         query * p.mask_strides[2];
+      }
+      if (row < V_TILE) {
+        item.v_scale[row] = p.v_scales[i64(place.flat_kv_head) * V_PADDED + place.first_channel + row];
+      }
+    }
+    item.channels = V_DIM - place.first_channel;
+    const auto query = [&](int row) { return row < rows ? q + row * p.q_strides[2] : nullptr; };
+    store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query, [](int) { return nullptr; });
+    fence_for_mma();
+    stream.items.written(n);
+  }
+}
+
+// Asks a mask's summaries, whose format is in reference/mask.py, about a tile of an item.
+INLINE void consult_summary(const Params& p, const Place& place, int tile, bool& live, bool& clear) {
+  bool any_live = false;
+  for (int row = place.first_row; row < min(place.first_row + ROWS, p.q_len); row += SUMMARY_ROWS) {
+    const int* summary = p.summary + place.batch * p.summary_strides[0] +
+                         row / SUMMARY_ROWS * p.summary_strides[1];
+    any_live |= summary[3 + tile] > summary[2 + tile];
+    clear &= tile >= summary[0] && tile < summary[1];
+  }
+  live &= any_live;
+}
+
+INLINE void produce_steps(const Params& p, Stream& stream) {
+  const int lane = threadIdx.x, tiles = (p.kv_len + KEYS - 1) / KEYS;
+  const u8* values = nullptr;  // those of the step before
+  u32 n = 0;
+  const auto send = [&](const u8* keys, int flags, int first_key, float k_scale, u32 hidden) {
+    const u32 stage = n % STAGES;
+    stream.steps.wait_to_write(n);
+    Step& step = stream.step[stage];
+    if (lane < KEYS / 32) step.hidden[lane] = hidden;
+    __syncwarp();
+    if (is_leader()) {
+      step.flags = flags, step.first_key = first_key, step.k_scale = k_scale;
+      if (keys) stream.steps.full[stage].copy(stream.k[stage], keys, KEYS * PADDED);
+      if (values) stream.steps.full[stage].copy(stream.v[stage], values, V_TILE * KEYS);
+    }
+    stream.steps.written(n++);
+  };
+
+  for (u32 round = 0; item_in_round(round) < item_count(p); round++) {
+    const Place place = place_of(p, item_in_round(round));
+    // Some row sees a key in `any`, and all rows see all keys in `all`.
+    int2 any = {p.kv_len, 0}, all = {0, p.kv_len};
+    for (int row = lane; row < ROWS; row += 32) {
+      const int2 range = key_range(p, place, row);
+      if (range.x < range.y) any = {min(any.x, range.x), max(any.y, range.y)};
+      all = {max(all.x, range.x), min(all.y, range.y)};
+    }
+    any = {__reduce_min_sync(ALL_LANES, any.x), __reduce_max_sync(ALL_LANES, any.y)};
+    all = {__reduce_max_sync(ALL_LANES, all.x), __reduce_min_sync(ALL_LANES, all.y)};
+
+    const i64 first_tile = i64(place.flat_kv_head) * tiles;
+    int starts = STARTS_ITEM;
+    for (int base = any.x / KEYS; base * KEYS < any.y; base += 32) {
+      const int own = base + lane;  // each lane looks at one tile
+      bool live = own * KEYS < any.y, clear = own * KEYS >= all.x && (own + 1) * KEYS <= all.y;
+      if (p.summary && live) consult_summary(p, place, own, live, clear);
+      const float k_scale = live ? p.k_scales[first_tile + own] : 0.0f;
+      const u32 clear_tiles = __ballot_sync(ALL_LANES, clear);
+      for (u32 left = __ballot_sync(ALL_LANES, live); left; left &= left - 1) {
+        const int index = __ffs(left) - 1, tile = base + index;
+        const bool masked = !(clear_tiles >> index & 1);
+        u32 hidden = 0;
+        if (masked && p.seen) {
+          UNROLL for (int word = 0; word < KEYS / 32; word++) {
+            const int key = min(tile * KEYS + 32 * word + lane, p.kv_len - 1);
+            const u32 bits = __ballot_sync(ALL_LANES, !p.seen[place.batch * p.seen_stride + key]);
+            if (lane == word) hidden = bits;
+          }
+        }
+        send(p.k + (first_tile + tile) * (KEYS * PADDED), starts | (masked ? MASKED : 0), tile * KEYS,
+             __shfl_sync(ALL_LANES, k_scale, index), hidden);
+        values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
+        starts = 0;
+      }
+    }
+    if (starts) {  // these rows see nothing, and get their zeros from one hidden tile
+      send(nullptr, STARTS_ITEM | MASKED, 0, 1.0f, ~0u);
+      values = nullptr;
+    }
+  }
+  send(nullptr, ENDS_STREAM, 0, 1.0f, 0);
+}
+
+extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
+void prefill_kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) u8 shared[];
+  static_assert(sizeof(Stream) <= SHARED_BYTES);
+  Stream& stream = *(Stream*)shared;
+  stream.init(QUERY_WARPS, 1);
+  if (threadIdx.x < PRODUCER_THREADS) {
+    BECOME_PRODUCER();
+    if (threadIdx.x < 32) produce_steps(p, stream);
+    else produce_items(p, stream);
+  } else {
+    BECOME_CONSUMER();
+    consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, 0.0f);
+  }
+}

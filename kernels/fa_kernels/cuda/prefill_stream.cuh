@@ -1,0 +1,72 @@
+// What the producers of a prefill block hand to its consumers, in shared memory.
+//
+// A block is persistent, and works through items of 128 query rows. One warpgroup produces: it
+// quantizes each item's queries, and streams the key tiles that they see. Two warpgroups consume
+// 64 rows each. A step of the stream holds a tile of K and the tile of V from the step before,
+// because a consumer multiplies those two at the same time.
+//
+// V is transposed: a row is a channel, with the keys in the order of `mma_key_order`. In each 16
+// channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
+// follow the channels, which makes the tensor cores add up the weights as well.
+//
+// Constants: PADDED, V_TILE, STAGES.
+#pragma once
+
+#include "hopper.cuh"
+
+constexpr int ROWS = 128, KEYS = 128;
+constexpr int PRODUCER_THREADS = 128, CONSUMER_WARPS = 8;
+
+struct Item {
+  float factor[ROWS];  // from a score of codes to a logit in log2 units, but for K's tile scale
+  float sink[ROWS];
+  int2 range[ROWS];    // the keys x <= j < y
+  i64 out[ROWS];       // an offset into the output, or -1
+  i64 mask[ROWS];      // an offset into a dense mask
+  float v_scale[V_TILE];
+  alignas(16) int channels;  // how many of V_TILE exist
+};
+
+// Each producer warp may write one byte of a step's flags. Any of them can ask for a mask.
+enum StepFlags { STARTS_ITEM = 1, MASKED = 0x02020202, ENDS_STREAM = 4 };
+
+struct alignas(16) Step {
+  int flags;
+  float k_scale;
+  int first_key;
+  alignas(16) u32 hidden[KEYS / 32];  // a bit for each key that no row sees
+};
+
+struct Stream {
+  u8 q[2][ROWS * PADDED];
+  u8 k[STAGES][KEYS * PADDED];
+  u8 v[STAGES][(V_TILE + 8) * KEYS];
+  Item item[2];
+  Step step[STAGES];
+  Ring<2> items;
+  Ring<STAGES> steps;
+
+  // All threads call this, with the number of warps that write to each ring.
+  INLINE void init(int item_writers, int step_writers) {
+    if (threadIdx.x == 0) {
+      items.init(item_writers, CONSUMER_WARPS);
+      steps.init(step_writers, CONSUMER_WARPS);
+    }
+    constexpr u32 ONES = 0x38383838;
+    for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
+      ((u32*)(v[stage] + V_TILE * KEYS))[threadIdx.x] = ONES;
+    }
+    fence_for_mma();
+    __syncthreads();
+  }
+};
+
+// The bits first <= i < end of a word. A funnel shift clamps its count to 32.
+INLINE u32 bits_between(int first, int end) {
+  return __funnelshift_lc(0, ~0u, max(first, 0)) & __funnelshift_lc(~0u, 0, max(end, 0));
+}
+
+// Items come longest first. Blocks take them forwards, then backwards, which evens out their work.
+INLINE u32 item_in_round(u32 round) {
+  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}

@@ -1,0 +1,40 @@
+// The steps of FP8 quantization, as in triton/quant_steps.py, and with the same results.
+// Constants: those of `quant_constants`.
+#pragma once
+
+INLINE float dynamic_scale(float amax) {
+  float scale = __fadd_rn(__fdiv_rn(amax, QUANT_DIVISOR), QUANT_SCALE_OFFSET);
+  scale = fmaxf(scale, QUANT_SCALE_MIN);
+  if (QUANT_HAS_SCALE_MAX) scale = fminf(scale, QUANT_SCALE_MAX);
+  scale = fmaxf(rounded_to<QuantScale>(scale), QUANT_SCALE_FLOOR);
+  return amax == amax ? scale : amax;
+}
+
+// clamp(x / scale). The cast to FP8 that follows saturates by itself.
+struct Scaler {
+  float scale, reciprocal;
+
+  INLINE explicit Scaler(float scale) : scale(scale), reciprocal(__frcp_rn(scale)) {}
+
+  INLINE float operator()(float x) const {
+    float y = x * (QUANT_INVERSE ? scale : reciprocal);
+    if (!QUANT_INVERSE) {
+      // One Newton step makes the product round as a true division would. The clamp keeps
+      // infinities from turning into NaN in that step.
+      y = min_nan(max_nan(y, -1e6f), 1e6f);
+      y = fmaf(fmaf(y, scale, -x), -reciprocal, y);
+    }
+    return QUANT_BOUNDS ? min_nan(max_nan(y, QUANT_LOW), QUANT_HIGH) : y;
+  }
+};
+
+// Scales attention's output in place, and returns the scale. A dynamic one spans these values in
+// LANES neighbouring lanes. Rounding to the model dtype first gives the unfused ops' codes.
+template <int LANES, int N> INLINE float quantize_output(float (&values)[N], float given) {
+  float amax = 0.0f;
+  UNROLL for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
+  const float scale = QUANT_STATIC ? given : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
+  const Scaler scaled(scale);
+  UNROLL for (float& x : values) x = scaled(x);
+  return scale;
+}

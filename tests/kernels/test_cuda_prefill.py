@@ -1,0 +1,106 @@
+"""The Hopper prefill kernel against float64, and against `reference`, which rounds as it does.
+
+Lengths are no multiples of a tile. Several cases have more items than the GPU has blocks, so that
+a block's stream runs from one item into the next.
+"""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from fa_kernels.reference.quant import quantize
+from fa_kernels.scheme import QuantScheme
+from support import numerics, routes
+from support.compiling import random_qkv
+from support.masks import mask_options
+from support.programs import E4M3
+
+pytestmark = pytest.mark.hopper
+formats = pytest.mark.parametrize("query_dtype", [E4M3, torch.int8], ids=["fp8", "int8"])
+check = functools.partial(routes.check, "cuda")
+
+
+@formats
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("q_len", "kv_len"), [(3000, 3000), (70, 200), (300, 70), (17, 1)])
+def test_lengths(q_len, kv_len, causal, query_dtype):
+    check(random_qkv(2, 8, 2, q_len, kv_len, 128), causal=causal, query_dtype=query_dtype)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(40, 40), (64, 64), (80, 80), (256, 256), (192, 128), (128, 64)]
+)
+def test_head_sizes(dim, value_dim):
+    q, k, v = random_qkv(2, 14, 2, 900, 900, dim, torch.float16 if dim == 80 else None)
+    check((q, k, v[..., :value_dim]), causal=True, query_dtype=E4M3)
+
+
+@pytest.mark.parametrize("q_len", [70, 530])
+@pytest.mark.parametrize("kind", ["ranges", "keys", "bool"])
+def test_masks(kind, q_len):
+    options, mask = mask_options(kind, q_len, 530)
+    check(random_qkv(2, 32, 8, q_len, 530, 64), mask, query_dtype=E4M3, **options)
+
+
+def test_sections_of_heads_with_a_remainder(monkeypatch):
+    monkeypatch.setattr("fa_kernels.plan._L2_SECTION_BYTES", 2 * 300 * 128)
+    check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)
+
+
+def test_whole_items_that_see_nothing():
+    ones = torch.ones(3, 64, 600, 64, device="cuda").half()
+    padding = (torch.arange(600, device="cuda") >= 300)[None, None, None]
+    out = routes.run("cuda", ones, ones, ones, causal=True, mask=padding, query_dtype=E4M3).out
+    assert (out == padding[..., 0, :, None]).all()
+
+
+def test_strided_inputs_and_heads_first():
+    inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in random_qkv(dim=64)]
+    out = routes.run("cuda", *inputs, heads_first=True, query_dtype=E4M3).out
+    dense = [x.contiguous() for x in inputs]
+    assert out.is_contiguous()
+    assert torch.equal(out, routes.run("cuda", *dense, query_dtype=E4M3).out)
+
+
+@pytest.mark.parametrize("dim", [96, 256])
+@pytest.mark.parametrize(
+    "scheme", ["static", "static inverse=True", "token", "group group_size=32", "group group_size=8"]
+)
+def test_fused_quant_equals_a_separate_one(scheme, dim):
+    inputs = random_qkv(2, 3, 1, 150, dim=dim)
+    scale = {"static": 0.002, "static inverse=True": 500.0}.get(scheme)
+    scale = scale and torch.tensor([scale], device="cuda")
+    codes, scales = routes.run("cuda", *inputs, query_dtype=E4M3, quant=scheme, out_scale=scale)
+    plain = routes.run("cuda", *inputs, query_dtype=E4M3).out.transpose(1, 2).flatten(2)
+    expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), scale)
+    assert torch.equal(scales, expected_scales)
+    assert torch.equal(codes.transpose(1, 2).flatten(2).float(), expected.float())
+
+
+@formats
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("operand", [0, 1, 2])
+def test_a_non_finite_input_shows_in_its_own_head_only(operand, poison, query_dtype):
+    inputs = random_qkv(1, 200, 200, 128, 256, 64)
+    inputs[operand][0, 1, 7, 3] = poison
+    out = routes.run("cuda", *inputs, query_dtype=query_dtype).out
+    assert out.isfinite().flatten(2).all(2)[0].tolist() == [True, False] + [True] * 198
+
+
+def test_huge_logits_pick_the_best_key():
+    _, k, v = random_qkv(1, 2, 2, 256, dim=64)
+    out = routes.run("cuda", k * 30000, k, v, query_dtype=E4M3).out
+    exact = numerics.exact_attention(k * 30000, k, v)
+    assert numerics.relative_error(out, exact) < numerics.FP8_ATTENTION
+
+
+def test_batch_65536_and_offsets_beyond_32_bits():
+    q, k, v = random_qkv(65536, 1, 1, 17, 1, 64)
+    assert torch.equal(routes.run("cuda", q, k, v, query_dtype=E4M3).out, v.expand_as(q))
+    k = torch.randn(65, 8, 32768, 128, device="cuda", dtype=torch.bfloat16)
+    q = torch.randn(65, 8, 17, 128, device="cuda", dtype=torch.bfloat16) / 2
+    out = routes.run("cuda", q, k, k, query_dtype=E4M3).out
+    error = numerics.relative_error(out[-1:], numerics.exact_attention(q[-1:], k[-1:], k[-1:]))
+    assert error < numerics.FP8_ATTENTION
