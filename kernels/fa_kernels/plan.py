@@ -56,6 +56,7 @@ _HOPPER_PREFILL = {
 }
 # Up to head size 128, and above it. Not tuned: these fit 99 KiB of shared memory.
 _PORTABLE_PREFILL = (Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 1))
+_HOPPER_PAGED_PREFILL = Tiling(HOPPER_ROWS, 128, 12, 4)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -124,41 +125,39 @@ def paged_tilings(call: AttentionCall) -> list[Tiling]:
     return list(dict.fromkeys(tilings))
 
 
-TUNE = {}
-
-
 def cuda_paged_plan(call: AttentionCall) -> DecodePlan:
-    small, *large = cuda_paged_tilings(call)
+    """Larger blocks leave less to merge, but fill the GPU less evenly."""
     if call.q_len is None:
-        return DecodePlan(small, paged_row_tiles(call, small.rows), 1)
-    if TUNE:
-        return cuda_decode_plan(call, TUNE["tiling"])
-    # One large block a multiprocessor leaves less to merge, if it fills the GPU with long splits.
-    plan, processors = cuda_decode_plan(call, large[0]), _target(call).multiprocessors
-    fills = 0.9 * processors <= plan.row_tiles * call.kv_heads * plan.splits <= processors
-    is_long = _reach(call, 0) >= 16 * _LEAST_SPLIT_KEYS * plan.splits
-    return plan if fills and is_long else cuda_decode_plan(call, small)
+        return DecodePlan(_HOPPER_PAGED_PREFILL, paged_row_tiles(call, HOPPER_ROWS), 1)
+    small, medium, large = cuda_decode_plans(call)
+    processors = _target(call).multiprocessors
+
+    def fills(plan: DecodePlan) -> bool:
+        blocks = plan.row_tiles * call.kv_heads * plan.splits
+        return 0.9 <= blocks / (plan.tiling.blocks * processors) <= 1
+
+    if fills(large) and _reach(call, 0) >= 16 * _LEAST_SPLIT_KEYS * large.splits:
+        return large
+    return medium if fills(medium) or medium.row_tiles * call.kv_heads < processors else small
 
 
 def cuda_paged_tilings(call: AttentionCall) -> list[Tiling]:
-    """For decode, the one that makes more splits comes first."""
     if call.q_len is None:
-        return [Tiling(HOPPER_ROWS, 128, 12, 4)]
+        return [_HOPPER_PAGED_PREFILL]
     rows = 16 if call.group > 8 and not _is_wide(call) else 8
     # Sixteen warps leave a thread 128 registers, and it needs more with 16 rows or a wide head.
-    warps = 16 if rows * call.head_dim <= 1024 else 8
-    return [Tiling(rows, 16, 4, 1, blocks=warps // 4), Tiling(rows, 16, warps, 1)]
+    at_once = 16 if rows * call.head_dim <= 1024 else 8
+    return [Tiling(rows, 16, warps, 1, blocks=at_once // warps) for warps in (1, 4, at_once)]
 
 
-def cuda_decode_plan(call: AttentionCall, tiling: Tiling) -> DecodePlan:
-    row_tiles, reach = paged_row_tiles(call, tiling.rows), _reach(call, 0)
-    at_once, programs = tiling.blocks * _target(call).multiprocessors, row_tiles * call.kv_heads
-    # All blocks should run at once. If that leaves the last wave half empty, many waves are better.
-    filling = at_once // programs
-    blocks = programs * max(filling, 1)
-    if blocks < 0.75 * ceil_div(blocks, at_once) * at_once:
-        filling = max(filling, min(4 * at_once // programs, reach // (8 * _LEAST_SPLIT_KEYS)))
-    return DecodePlan(tiling, row_tiles, TUNE.get("splits") or _splits(call, filling, row_tiles, reach))
+def cuda_decode_plans(call: AttentionCall) -> list[DecodePlan]:
+    """For each tiling, as many splits as can all run at once."""
+    plans = []
+    for tiling in cuda_paged_tilings(call):
+        row_tiles = paged_row_tiles(call, tiling.rows)
+        filling = tiling.blocks * _target(call).multiprocessors // (row_tiles * call.kv_heads)
+        plans.append(DecodePlan(tiling, row_tiles, _splits(call, filling, row_tiles, _reach(call, 0))))
+    return plans
 
 
 def prefers_splitting(call: AttentionCall) -> bool:

@@ -15,6 +15,7 @@ from support.compiling import random_qkv
 class Kernel:
     """Indexed by a grid it gives a launcher, like a Triton kernel and what that compiles to."""
 
+    __name__ = "kernel"
     arg_names = ("a", "b", "out", "SIZE")
 
     def __init__(self):

@@ -106,7 +106,7 @@ def test_the_planner_reaches_nothing_else(layer):
 def test_a_late_compile_is_counted_and_logged(caplog):
     layers = lambda: [attend(1, None, 1) for _ in range(30)]  # noqa: E731
     warm = fa_fused.warmup(layers, max_batch=4, max_length=64, progress=False)
-    assert (warm.shapes, warm.compiles, warm.late_compiles) == (1, 2, 0)  # two tilings
+    assert (warm.shapes, warm.compiles, warm.late_compiles) == (1, 3, 0)  # three tilings
     attend(1, None, 8)
     assert warm.late_compiles == 1
     assert "merge_kernel was compiled after warmup()" in caplog.text

@@ -24,10 +24,10 @@ def paged(sequences, page_size=16, dtype=E4M3, width=None):
     caches = torch.full((sum(counts) + 1, 2, page_size, kv_heads, dim), math.nan)
     tables = torch.full((len(sequences), width or max(counts) + 1), -1, dtype=torch.int32)
     for row, (k, v) in enumerate(sequences):
-        for index in range(counts[row]):
-            tables[row, index] = page = next(order)
-            part = torch.stack([k, v])[:, index * page_size : (index + 1) * page_size]
-            caches[page, :, : part.shape[1]] = part
+        pages = torch.tensor(list(itertools.islice(order, counts[row])), dtype=torch.int64)
+        tables[row, : len(pages)] = pages
+        keys = torch.arange(len(k))
+        caches[pages[keys // page_size], :, keys % page_size] = torch.stack([k, v], 1)
     k_cache, v_cache = caches.to(dtype).to(DEVICE).transpose(2, 3).unbind(1)
     lengths = torch.tensor([len(k) for k, _ in sequences], dtype=torch.int32)
     return k_cache, v_cache, tables.to(DEVICE), lengths.to(DEVICE)

@@ -47,7 +47,7 @@ class CudaBackend(PlannedBackend):
     def most_splits(self, call: AttentionCall) -> int:
         if call.q_len is None:
             return 1
-        return plan.cuda_decode_plan(call, plan.cuda_paged_tilings(call)[0]).splits
+        return max(each.splits for each in plan.cuda_decode_plans(call))
 
     def run_planned(
         self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan

@@ -16,7 +16,7 @@ from fa_kernels.triton.merge import PagedResults, scheme_within_head
 
 _DECODE_QUANT_GROUPS = (8, 16, 32, 64, 128, 256)
 _PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
-TUNE = {}
+TUNE = {"EARLY": False}
 
 
 def paged_attention(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> AttentionOutputs:

@@ -93,44 +93,63 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   stream.items.written(n);
 }
 
+INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Transposes a warp's 32 keys of V, 16 channels at a time, with several loads always under way.
 // A transposing load gives a thread two channels of two keys, which two byte shuffles sort.
-INLINE void transpose_values(u8* target, u8* raw, int warp, u32 dead_keys) {
-  const int lane = threadIdx.x % 32;
-  if (dead_keys) {
-    for (int i = 0; i < CHUNKS && dead_keys >> lane & 1; i++) ((uint4*)raw)[threadIdx.x * CHUNKS + i] = {};
-    __syncwarp();
+struct Transposer {
+  static constexpr int AHEAD = 4;
+  u32 source, words[AHEAD][4];
+
+  INLINE explicit Transposer(const u8* raw) {
+    source = shared_address(raw) + swizzled<DIM, KEYS>(threadIdx.x, 0);
+    UNROLL for (int chunk = 0; chunk < AHEAD; chunk++) load(chunk);
   }
-  UNROLL for (int start = 0; start < CHUNKS; start += 4) {
-    u32 x[4][4];
-    UNROLL for (int i = 0; i < 4; i++) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x[i][0]), "=r"(x[i][1]), "=r"(x[i][2]), "=r"(x[i][3])
-                   : "r"(shared_address(raw) + swizzled<DIM, KEYS>(threadIdx.x, start + i)) : "memory");
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-      const u32 offset = 16 * (start + i) * KEYS + swizzled<KEYS, DIM>(lane % 16, 2 * warp + lane / 16);
+
+  INLINE void load(int chunk) {
+    u32 (&x)[4] = words[chunk % AHEAD];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(source ^ 16 * chunk) : "memory");
+  }
+
+  INLINE void finish(u8* tile) {
+    const u32 target = shared_address(tile) + swizzled<KEYS, DIM>(threadIdx.x % 16, threadIdx.x / 16);
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      const u32 (&x)[4] = words[chunk % AHEAD];
+      const u32 sorted[4] = {__byte_perm(x[0], x[1], 0x6420), __byte_perm(x[0], x[1], 0x7531),
+                             __byte_perm(x[2], x[3], 0x6420), __byte_perm(x[2], x[3], 0x7531)};
+      if (chunk + AHEAD < CHUNKS) load(chunk + AHEAD);
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(shared_address(target) + offset),
-                     "r"(__byte_perm(x[i][0], x[i][1], 0x6420)), "r"(__byte_perm(x[i][0], x[i][1], 0x7531)),
-                     "r"(__byte_perm(x[i][2], x[i][3], 0x6420)), "r"(__byte_perm(x[i][2], x[i][3], 0x7531))
-                   : "memory");
+                   ::"r"(target + 16 * KEYS * chunk), OPERANDS_4("r", sorted, 0) : "memory");
     }
   }
-}
+};
 
 #define STAMP(i) if constexpr (TRACE) { if (blockIdx.x == 0 && threadIdx.x == 0 && n - 40 < 64) ((u32*)p.static_scale)[((n - 40) * 3 + 2) * 8 + i] = clock(); }
 INLINE void produce(const Params& p, Shared& shared) {
   constexpr int RUNS = 32 / RUN;
   Stream& stream = shared.stream;
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   u32 n = 0, items = 0, dead_before = 0;
-  const auto finish_step = [&](int flags) {
-    ((u8*)&stream.step[n % STAGES].flags)[warp] = flags;
-    if (n > 0) {
-      shared.raw_arrived[(n - 1) % 2][warp].wait((n - 1) / 2);
-      STAMP(4)
-      transpose_values(stream.v[n % STAGES], shared.raw_values[(n - 1) % 2], warp, dead_before);
+  // `fetch` starts the step's copies, while the values of the step before are on their way here.
+  const auto send = [&](auto fetch) {
+    STAMP(0)
+    u8* raw = shared.raw_values[(n + 1) % 2];
+    if (EARLY) { stream.steps.wait_to_write(n); fetch(); }
+    shared.raw_arrived[(n + 1) % 2][warp].wait((n + 3) / 2);
+    STAMP(1)
+    if (dead_before) {
+      for (int i = 0; i < CHUNKS && dead_before >> lane & 1; i++) ((uint4*)raw)[threadIdx.x * CHUNKS + i] = {};
+      __syncwarp();
     }
+    Transposer values(raw);
+    STAMP(2)
+    if (!EARLY) stream.steps.wait_to_write(n);
+    STAMP(3)
+    if (!EARLY) fetch();
+    __syncwarp();
+    STAMP(4)
+    values.finish(stream.v[n % STAGES]);
     STAMP(5)
     fence_for_mma();
     stream.steps.written(n);
@@ -140,49 +159,50 @@ INLINE void produce(const Params& p, Shared& shared) {
 
   for (u32 round = 0; item_in_round(round) < p.row_tiles * KV_HEADS; round++) {
     const Place place = place_of(p, item_in_round(round));
-    if (place.rows <= 0) continue;
+    if (uniform(place.rows) <= 0) continue;
     produce_item(p, stream, place, items++);
 
-    // Some row sees each key in first..end, and all rows see those in all_first..all_end.
-    const int all_end = max(end_of_keys(place, 0), 0), end = max(end_of_keys(place, ROWS), 0);
-    const int all_first = end - p.window, first = max(all_end - p.window, 0);
-    i64 entries[RUNS];  // looked up a tile ahead
-    const auto look_up = [&](int key) {
-      UNROLL for (int run = 0; run < RUNS; run++, key += RUN) {
-        entries[run] = page_of(p, place.sequence, key, key < end && key + RUN > first);
-      }
-    };
-    int key = first / KEYS * KEYS + 32 * warp, starts = STARTS_ITEM;
-    for (look_up(key); starts || key - 32 * warp < end; key += KEYS, starts = 0) {
-      STAMP(0)
+    // Some row sees each key in first..end, and all rows see those in end - window..all_end.
+    const int all_end = uniform(max(end_of_keys(place, 0), 0));
+    const int end = uniform(max(end_of_keys(place, ROWS), 0)), first = max(all_end - p.window, 0);
+    const int sequence = uniform(place.sequence), start = first / KEYS * KEYS;
+    for (int base = start; base == start || base < end; base += 32 * KEYS) {
+      // Each lane looks up the pages of one tile.
+      const int key = base + lane * KEYS + 32 * warp;
       int pages[RUNS];
       u32 dead = ~bits_between(first - key, end - key);
       UNROLL for (int run = 0; run < RUNS; run++) {
-        pages[run] = exists(p, entries[run]) ? int(entries[run]) : -1;
-        if (pages[run] < 0) dead |= bits_between(run * RUN, (run + 1) * RUN);
+        const u32 keys = bits_between(run * RUN, (run + 1) * RUN);
+        const i64 entry = page_of(p, sequence, key + run * RUN, ~dead & keys);
+        pages[run] = exists(p, entry) ? int(entry) : -1;
+        if (pages[run] < 0) dead |= keys;
       }
-      look_up(key + KEYS);
-      STAMP(1)
-      stream.steps.wait_to_write(n);
-      STAMP(2)
-      if (is_leader()) {
-        Barrier &step_arrived = stream.steps.full[n % STAGES], &raw_arrived = shared.raw_arrived[n % 2][warp];
-        UNROLL for (int run = 0; run < RUNS; run++) {
-          const int offset = (32 * warp + RUN * run) * DIM, row = u32(key + RUN * run) % PAGE;
-          raw_arrived.copy(shared.raw_values[n % 2] + offset, p.v, pages[run], place.kv_head, row, RUN * DIM);
-          step_arrived.copy(stream.k[n % STAGES] + offset, p.k, pages[run], place.kv_head, row, RUN * DIM);
-        }
-        raw_arrived.arrive();
-        Step& step = stream.step[n % STAGES];
-        step.hidden[warp] = dead, step.first_key = key - 32 * warp, step.k_scale = 1.0f;
+      const u32 masked = __ballot_sync(ALL_LANES, dead || key < end - p.window || key + 32 > all_end);
+
+      const int tiles = min(max((end - base + KEYS - 1) / KEYS, 1), 32);
+      for (int index = 0; index < tiles; index++) {
+        const int first_key = base + index * KEYS;
+        const u32 own_dead = __shfl_sync(ALL_LANES, dead, index);
+        int own_pages[RUNS];
+        UNROLL for (int run = 0; run < RUNS; run++) own_pages[run] = __shfl_sync(ALL_LANES, pages[run], index);
+        send([&] {
+          if (!is_leader()) return;
+          Barrier &keys_arrived = stream.steps.full[n % STAGES], &raw_arrived = shared.raw_arrived[n % 2][warp];
+          UNROLL for (int run = 0; run < RUNS; run++) {
+            const int at = 32 * warp + RUN * run, row = u32(first_key + at) % PAGE;
+            raw_arrived.copy(shared.raw_values[n % 2] + at * DIM, p.v, own_pages[run], place.kv_head, row, RUN * DIM);
+            keys_arrived.copy(stream.k[n % STAGES] + at * DIM, p.k, own_pages[run], place.kv_head, row, RUN * DIM);
+          }
+          raw_arrived.arrive();
+          Step& step = stream.step[n % STAGES];
+          ((u8*)&step.flags)[warp] = (first_key == start ? STARTS_ITEM : 0) | (masked >> index & 1 ? u8(MASKED) : 0);
+          step.hidden[warp] = own_dead, step.first_key = first_key, step.k_scale = 1.0f;
+        });
+        dead_before = own_dead;
       }
-      STAMP(3)
-      finish_step(starts | (dead || key < all_first || key + 32 > all_end ? MASKED : 0));
-      dead_before = dead;
     }
   }
-  stream.steps.wait_to_write(n);
-  finish_step(ENDS_STREAM);
+  send([&] { ((u8*)&stream.step[n % STAGES].flags)[warp] = ENDS_STREAM; });
 }
 
 extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)

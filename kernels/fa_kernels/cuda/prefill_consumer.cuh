@@ -43,19 +43,13 @@ struct DenseMask {
 template <class T> struct ScoreOf { using type = float; };
 template <> struct ScoreOf<s8> { using type = int; };
 
-INLINE void wait_for_turn(int warpgroup) {
-  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
-}
-
-INLINE void pass_turn(int warpgroup) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory");
-}
-
 INLINE u32 weight_codes(float a, float b, float c, float d) {
-  u32 low, high;
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(b), "f"(a));
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(d), "f"(c));
-  return __byte_perm(low, high, 0x6420);
+  u32 even, odd;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(c), "f"(a));
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(d), "f"(b));
+  if (PACK == 1) asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(even) : "r"(odd), "r"(gridDim.y * 256));
+  else even = __byte_perm(even, odd, 0x6240);
+  return even;
 }
 
 INLINE void hide_keys(float (&logits)[64], const Item& item, const Step& step, int row,
@@ -119,27 +113,20 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
 
 #define CSTAMP(i) if constexpr (TRACE) { if (blockIdx.x == 0 && threadIdx.x % 128 == 0 && n - 40 < 64) ((u32*)epilogue.static_scale)[((n - 40) * 3 + warpgroup) * 8 + i] = clock(); }
 
-// The largest of a row's 128 logits, from this thread's 32.
-INLINE float row_maximum(const float (&logits)[64], int r) {
-  float even = logits[2 * r], odd = logits[2 * r + 1];
-  UNROLL for (int i = 4 + 2 * r; i < 64; i += 4) {
-    even = fmaxf(even, logits[i]), odd = fmaxf(odd, logits[i + 1]);
-  }
-  float own = fmaxf(even, odd);
-  if (INT_MAX3) {
-    int a = __float_as_int(logits[2 * r]), b = __float_as_int(logits[2 * r + 1]);
-    UNROLL for (int i = 4 + 2 * r; i < 60; i += 8) {
-      a = max(a, max(__float_as_int(logits[i]), __float_as_int(logits[i + 1])));
-      b = max(b, max(__float_as_int(logits[i + 4]), __float_as_int(logits[i + 5])));
-    }
-    own = __int_as_float(max(max(a, b), max(__float_as_int(logits[60 + 2 * r]), __float_as_int(logits[61 + 2 * r]))));
+// The largest of a row's 128 logits, of which this thread holds 32, compared as type T.
+template <class T> INLINE float row_maximum(const float (&logits)[64], int r) {
+  const auto at = [&](int i) { return __builtin_bit_cast(T, logits[i / 2 * 4 + 2 * r + i % 2]); };
+  T early = max(at(0), at(1)), late = max(at(2), at(3));
+  UNROLL for (int i = 4; i < 32; i += 4) {
+    early = max(early, max(at(i), at(i + 1))), late = max(late, max(at(i + 2), at(i + 3)));
   }
   // Three shuffles at once take less time than two in turn.
-  float highest = own;
+  const T own = max(early, late);
+  T highest = own;
   UNROLL for (int lane = 1; lane < 4; lane++) {
-    highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, own, lane));
+    highest = max(highest, __shfl_xor_sync(ALL_LANES, own, lane));
   }
-  return highest;
+  return __builtin_bit_cast(float, highest);
 }
 
 INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float softcap) {
@@ -149,11 +136,11 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   const int row = __shfl_xor_sync(ALL_LANES, own_row, 1);
   // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
   float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
-  u32 weights[16] = {};
+  float logits[64] = {}, slope[2] = {};
+  bool was_negative = false;
   u32 item = -1;
   int2 header;  // a step's flags and K's scale
   bool has_header = false;
-  if (TURNS && warpgroup == 1) pass_turn(warpgroup);
 
   for (u32 n = 0;; n++) {
     CSTAMP(0)
@@ -164,16 +151,27 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     }
     float product[SUMS + 4];
     const u32 v = shared_address(stream.v[stage]);
-    if (TURNS) wait_for_turn(warpgroup);
     const int flags = __shfl_sync(ALL_LANES, header.x, 0);
     if (flags & STARTS_ITEM) stream.items.wait_to_read(++item);
     CSTAMP(1)
-    mma_begin();
-    UNROLL for (int i = 0; i < KEYS; i += 32) {
-      mma(product, weights + i / 8, descriptor<KEYS, V_TILE>(v, i), i > 0);
+    u32 weights[16];
+    float offset[2];
+    UNROLL for (int r = 0; r < 2; r++) offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
+    UNROLL for (int part = 0; part < 16; part += PART) {
+      UNROLL for (int i = part; i < part + PART; i++) {
+        const int r = i % 2;
+        const auto code = [&](int j) { return fmaf(logits[i / 2 * 8 + 2 * r + j], slope[r], offset[r]); };
+        weights[i] = weight_codes(code(0), code(1), code(4), code(5));
+        asm volatile("" : "+r"(weights[i])::"memory");
+      }
+      mma_begin();
+      UNROLL for (int i = part; i < part + PART; i += 4) {
+        mma(product, weights + i, descriptor<KEYS, V_TILE>(v, 8 * i), i > 0);
+      }
+      if (FENCE && part + PART < 16) keep_order(flags >= 0), pin(offset);
     }
     mma_commit();
-    if (TURNS == 2) pass_turn(warpgroup);
+    mma_begin();
     typename ScoreOf<Code>::type scores[64];
     const u32 q = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
     const u32 k = shared_address(stream.k[stage]);
@@ -181,7 +179,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       mma(scores, descriptor<PADDED, ROWS>(q, i), descriptor<PADDED, KEYS>(k, i), i > 0);
     }
     mma_commit();
-    if (TURNS == 1) pass_turn(warpgroup);
     CSTAMP(2)
 
     const Item& rows = stream.item[item % 2];
@@ -212,7 +209,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     CSTAMP(5)
     pin(scores);
     if (flags & ENDS_STREAM) return;
-    float logits[64];
     UNROLL for (int i = 0; i < 64; i++) logits[i] = float(scores[i]);
     if (SOFTCAP || flags & MASKED) {
       UNROLL for (int i = 0; i < 64; i++) {
@@ -225,20 +221,29 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     stream.steps.read(n);
     CSTAMP(6)
 
+    // Integers have a three-way maximum, which is that of the floats unless all are negative.
+    // Where some row's are, the next tile's probably are too.
+    float highest[2];
+    const auto is_negative = [&] {
+      return __any_sync(ALL_LANES, (__float_as_int(highest[0]) | __float_as_int(highest[1])) < 0);
+    };
+    if (INT_MAX3 && !was_negative) {
+      UNROLL for (int r = 0; r < 2; r++) highest[r] = row_maximum<int>(logits, r);
+      was_negative = is_negative();
+    }
+    if (!INT_MAX3 || was_negative) {
+      UNROLL for (int r = 0; r < 2; r++) highest[r] = row_maximum<float>(logits, r);
+      if (INT_MAX3) was_negative = is_negative();
+    }
     UNROLL for (int r = 0; r < 2; r++) {
-      // The directed roundings keep a code from passing TOP_CODE, however large the logits are.
-      const float highest = __fmul_ru(row_maximum(logits, r), factor[r]);
-      top[r] = fmaxf(top[r], highest);
-      const float next = fmaxf(highest, top[r] - P_REACH);
+      // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
+      highest[r] = __fmul_ru(highest[r], factor[r]);
+      top[r] = fmaxf(top[r], highest[r]);
+      const float next = fmaxf(highest[r], top[r] - P_REACH);
       rescale[r] = fast_exp2(anchor[r] - next);
       anchor[r] = next;
-      const float slope = factor[r] * (8 * ULP), offset = __fmaf_rd(next, -8 * ULP, TOP_CODE * ULP);
-      UNROLL for (int run = 0; run < 8; run++) {
-        const auto code = [&](int i) { return fmaf(logits[8 * run + 2 * r + i], slope, offset); };
-        weights[2 * run + r] = weight_codes(code(0), code(1), code(4), code(5));
-      }
+      slope[r] = factor[r] * (8 * ULP);
     }
-    pin(weights);
   }
 }
 
