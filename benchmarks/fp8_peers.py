@@ -78,4 +78,6 @@ def by_cudnn(q: Tensor, k: Tensor, v: Tensor) -> harness.Step:
 
 def installed() -> dict[str, Callable[[Tensor, Tensor, Tensor], harness.Step]]:
     peers = {"FA3 FP8": ("flashinfer", by_fa3), "cuDNN FP8": ("cudnn", by_cudnn)}
-    return {name: make for name, (module, make) in peers.items() if importlib.util.find_spec(module)}
+    return {
+        name: make for name, (module, make) in peers.items() if importlib.util.find_spec(module)
+    }

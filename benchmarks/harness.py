@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
+import multiprocessing
+import os
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +19,7 @@ import triton.language as tl
 
 Inputs = TypeVar("Inputs")
 Step = Callable[[], Any]
+DEFAULT_JOBS = os.cpu_count() or 1
 
 
 def require_gpu() -> None:
@@ -23,10 +27,12 @@ def require_gpu() -> None:
         sys.exit("This benchmark needs a CUDA GPU.")
 
 
-def rotated_past_l2(make: Callable[[], Inputs], size_bytes: int) -> list[Inputs]:
+def rotated_past_l2(
+    make: Callable[[], Inputs], size_bytes: int, most: int = 1 << 20
+) -> list[Inputs]:
     """Enough input sets that each has left the L2 cache before its turn comes again."""
     l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-    return [make() for _ in range(-(-3 * l2_bytes // size_bytes))]
+    return [make() for _ in range(min(-(-3 * l2_bytes // size_bytes), most))]
 
 
 def _replay_us(graph: torch.cuda.CUDAGraph, times: int) -> float:
@@ -40,7 +46,9 @@ def _replay_us(graph: torch.cuda.CUDAGraph, times: int) -> float:
     return start.elapsed_time(stop) * 1e3 / times
 
 
-def median_us(candidates: dict[str, Sequence[Step]], rounds: int = 7) -> dict[str, float]:
+def median_us(
+    candidates: dict[str, Sequence[Step]], rounds: int = 7, sample_us: int = 8000
+) -> dict[str, float]:
     """The median time of one step for each candidate.
 
     A candidate's steps, one for each input set, are captured in one CUDA graph. The candidates
@@ -53,7 +61,7 @@ def median_us(candidates: dict[str, Sequence[Step]], rounds: int = 7) -> dict[st
         with torch.cuda.graph(graphs[name]):
             for step in steps:
                 step()
-        repeats[name] = max(1, round(8000 / _replay_us(graphs[name], 1)))
+        repeats[name] = max(1, round(sample_us / _replay_us(graphs[name], 1)))
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, graph in graphs.items():
@@ -76,6 +84,51 @@ def read_rate() -> float:
         for block in (4096, 16384)
     }
     return words.nbytes / min(median_us(steps).values()) / 1e6
+
+
+def copy_rate() -> float:
+    """In TB/s, counting the bytes read and those written."""
+    source, target = torch.randint(1 << 30, (2, 1 << 28), device="cuda", dtype=torch.int32)
+    return 2 * source.nbytes / median_us({"copy": [lambda: target.copy_(source)]})["copy"] / 1e6
+
+
+def in_processes(measure: Callable[[Inputs], Any], cases: Sequence[Inputs], jobs: int) -> list[Any]:
+    """Each case compiles in a process of its own, calls `wait_for_all`, and takes `the_gpu`."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    results, context = [], multiprocessing.get_context("spawn")
+    for first in range(0, len(cases), jobs):
+        some = cases[first : first + jobs]
+        shared = context.Lock(), context.Barrier(len(some))
+        with ProcessPoolExecutor(len(some), context, _share, shared) as pool:
+            runs = [pool.submit(_measure_or_release, measure, case) for case in some]
+            errors = [run.exception() for run in runs]
+        for error in sorted(filter(None, errors), key=lambda error: not error.args):
+            raise error  # the cause, ahead of the broken barriers that it left
+        results += [run.result() for run in runs]
+    return results
+
+
+def _share(lock: Any, barrier: Any) -> None:
+    global _gpu_lock, _all_compiled
+    _gpu_lock, _all_compiled = lock, barrier
+
+
+def _measure_or_release(measure: Callable[[Inputs], Any], case: Inputs) -> Any:
+    try:
+        with torch.no_grad():
+            return measure(case)
+    except BaseException:
+        _all_compiled.abort()  # or the other cases would wait for this one for ever
+        raise
+
+
+def wait_for_all() -> None:
+    _all_compiled.wait()
+
+
+def the_gpu() -> Any:
+    """A lock."""
+    return _gpu_lock
 
 
 def checked_error(name: str, result: torch.Tensor, expected: torch.Tensor, limit: float) -> float:

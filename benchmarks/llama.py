@@ -7,8 +7,9 @@ The variants lead from stock Inductor to fa_fused one step at a time, which spli
     stock      the unmodified model under stock Inductor
     causal     its attention hand-written with is_causal (in decode, with no mask): the mask
     gqa        and with enable_gqa: the repeat. This is the fairer baseline.
-    unfused    the unmodified model under fa_fused, fuse_output_quant off: FP8, or our kernels
-    fa_fused   the unmodified model under fa_fused: the output quant
+    unfused    the unmodified model with only attention rewritten: FP8, or our kernels
+    attention  and with the quant after it fused: the output quant
+    fa_fused   the unmodified model under fa_fused: the other quants, their producers, and RoPE
 
 Each case compiles in a process of its own, side by side, and then they are timed in turn.
 The weights of one layer are several times the L2 cache, so nothing else needs rotating.
@@ -19,12 +20,10 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
-import multiprocessing
-import os
+import re
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,17 +40,22 @@ CASES = [
     *(f"prefill:1x{length}" for length in (128, 512, 2048, 8192, 32768)),
     *("decode:1x128", "decode:1x4096", "decode:1x32768", "decode:32x4096"),
 ]
+ONLY_ATTENTION = {"quant_backend": "inductor", "fuse_prologue": False}
 # name: (attention implementation, settings, or None for stock Inductor)
 VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "stock": ("sdpa", None),
     "causal": ("by_hand", None),
     "gqa": ("by_hand_gqa", None),
-    "unfused": ("sdpa", {"fuse_output_quant": False}),
+    "unfused": ("sdpa", ONLY_ATTENTION | {"fuse_output_quant": False}),
+    "attention": ("sdpa", ONLY_ATTENTION),
     "fa_fused": ("sdpa", {}),
 }
 # Rounding differences grow through random FP8 layers, between any two variants. A wrong mask or
 # wrong heads give an error near 1.
 ERROR_LIMIT = 0.25
+# By kernel name. Bringing K and V to 8 bits counts as neither.
+GEMM = re.compile(r"^(?!triton_).*(gemm|nvjet|cutlass(?!.*fmha))", re.I)
+ATTENTION = re.compile(r"^(?!triton_).*(sdpa|flash|fmha|prefill_kernel|decode_kernel|merge_kernel)")
 
 
 def attention_by_hand(gqa: bool, module: Any, *tensors: Any, **_: Any) -> tuple[torch.Tensor, None]:
@@ -115,6 +119,23 @@ def peak_bytes(step: harness.Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def kernel_us(step: harness.Step) -> list[tuple[str, float]]:
+    """Each launch of one step, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    return [(e.name, e.device_time) for e in sorted(events, key=lambda e: e.time_range.start)]
+
+
+def last_layer(launches: list[tuple[str, float]]) -> dict[str, Any]:
+    """From the down projection before it to its own: a layer has seven GEMMs."""
+    gemms = [index for index, (name, _) in enumerate(launches) if GEMM.search(name)]
+    layer = launches[gemms[-8] + 1 : gemms[-1] + 1] if len(gemms) > 7 else launches
+    other = [us for name, us in layer if not GEMM.search(name) and not ATTENTION.search(name)]
+    return {"launches": [(name[:60], us) for name, us in layer], "other_us": sum(other)}
+
+
 def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
     """By the wall clock and without CUDA graphs, so that the cost of launching counts."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
@@ -129,7 +150,6 @@ def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-@torch.no_grad()
 def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
     started = time.perf_counter()
     model = build_model(layers)
@@ -149,15 +169,16 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         steps[name]()
         print(f"{time.perf_counter() - started:4.0f} s: compiled {case} {name}", flush=True)
     torch.cuda.synchronize()
-    all_compiled.wait()
+    harness.wait_for_all()
 
-    with gpu_lock:
+    with harness.the_gpu():
         expected = steps["stock"]()
         errors = {n: harness.checked_error(n, steps[n](), expected, ERROR_LIMIT) for n in steps}
         peaks = {name: peak_bytes(step) for name, step in steps.items()}
         replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds=5)
         is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
         launched = launched_us(steps, 5) if is_short else {}
+        profiles = {name: kernel_us(steps[name]) for name in ("stock", "fa_fused")}
         torch.cuda.empty_cache()
     print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
@@ -166,21 +187,9 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         "us_per_layer": {name: us / layers for name, us in replayed.items()},
         "us_per_layer_without_cuda_graphs": {name: us / layers for name, us in launched.items()},
         "peak_bytes": peaks,
+        "last_layer": {name: last_layer(launches) for name, launches in profiles.items()},
         "error": errors,
     }
-
-
-def share(lock: Any, barrier: Any) -> None:
-    global gpu_lock, all_compiled
-    gpu_lock, all_compiled = lock, barrier
-
-
-def measure_or_release(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
-    try:
-        return measure(case, layers, variants)
-    except BaseException:
-        all_compiled.abort()  # or the other cases would wait for this one for ever
-        raise
 
 
 def report(results: list[dict[str, Any]], variants: list[str]) -> None:
@@ -200,6 +209,12 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
         )
     header = ["us per layer", *variants, "gain", "without CUDA graphs", "peak MiB", "worst error"]
     harness.print_table(header, rows)
+    rows = []
+    for result in results:
+        stock, ours = result["last_layer"].values()
+        counts = f"{len(stock['launches'])} / {len(ours['launches'])}"
+        rows.append([result["case"], counts, f"{stock['other_us']:.0f} / {ours['other_us']:.0f}"])
+    harness.print_table(["stock / fa_fused", "launches", "us outside GEMMs and attention"], rows)
 
 
 def main() -> None:
@@ -207,24 +222,13 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases at a time")
+    parser.add_argument("--jobs", type=int, default=harness.DEFAULT_JOBS, help="cases at a time")
     parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
     options = parser.parse_args()
     harness.require_gpu()
     variants = ["stock", "fa_fused"] if options.no_split else list(VARIANTS)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-
-    results: list[dict[str, Any]] = []
-    context = multiprocessing.get_context("spawn")
-    for first in range(0, len(options.cases), options.jobs):
-        cases = options.cases[first : first + options.jobs]
-        shared = context.Lock(), context.Barrier(len(cases))
-        with ProcessPoolExecutor(len(cases), context, share, shared) as pool:
-            runs = [pool.submit(measure_or_release, c, options.layers, variants) for c in cases]
-            errors = [run.exception() for run in runs]
-        for error in sorted(filter(None, errors), key=lambda error: not error.args):
-            raise error  # the cause, ahead of the broken barriers that it left
-        results += [run.result() for run in runs]
+    each = functools.partial(measure, layers=options.layers, variants=variants)
+    results = harness.in_processes(each, options.cases, options.jobs)
     report(results, variants)
     harness.save(options.json, results)
 

@@ -30,7 +30,9 @@ def timed_warmup(case: str) -> dict[str, Any]:
         cache.append(0, q[:, :8], q[:, :8], slots)
         for edges in (None, torch.tensor([0, 1], device="cuda", dtype=torch.int32)):
             scales = {"k_scale": cache.k_scale[0], "v_scale": cache.v_scale[0]}
-            fa_fused.paged_attention(q, cache.k[0], cache.v[0], *tables, cu_seqlens_q=edges, **scales)
+            fa_fused.paged_attention(
+                q, cache.k[0], cache.v[0], *tables, cu_seqlens_q=edges, **scales
+            )
 
     start = time.perf_counter()
     warm = fa_fused.warmup(step, max_batch=256, max_length=1 << 17, max_tokens=8192, progress=False)

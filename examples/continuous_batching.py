@@ -81,7 +81,9 @@ class Step:
         def fill(buffer: torch.Tensor, values: Any, padding: int) -> None:
             buffer.fill_(padding)[: len(values)] = torch.as_tensor(values)
 
-        spans = {request: range(request.cached, request.cached + n) for request, n in counts.items()}
+        spans = {
+            request: range(request.cached, request.cached + n) for request, n in counts.items()
+        }
         fill(self.tokens[0], [request.tokens[i] for request in spans for i in spans[request]], 0)
         fill(self.positions[0], list(itertools.chain(*spans.values())), 0)
         fill(self.slots, self.cache.allocate(counts), -1)
@@ -144,7 +146,9 @@ def main(name: str) -> None:
     if not on_gpu:
         print("No GPU with FP8: attention runs through `reference`, without CUDA graphs.")
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.bfloat16 if on_gpu else torch.float32
+    )
     asked = {}
     for question in QUESTIONS:
         chat = [{"role": "user", "content": question}]
@@ -153,7 +157,9 @@ def main(name: str) -> None:
     model = model.to("cuda" if on_gpu else "cpu").eval()
     for request in serve(model, list(asked), tokenizer.eos_token_id):
         question, start = asked[request]
-        print(f"> {question}\n{tokenizer.decode(request.tokens[start:], skip_special_tokens=True)}\n")
+        print(
+            f"> {question}\n{tokenizer.decode(request.tokens[start:], skip_special_tokens=True)}\n"
+        )
 
 
 if __name__ == "__main__":

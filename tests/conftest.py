@@ -26,7 +26,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not has_fp8:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU with FP8 (sm89 or newer)"))
-        if "hopper" in item.keywords and not (HAS_GPU and torch.cuda.get_device_capability()[0] == 9):
+        if "hopper" in item.keywords and not (
+            HAS_GPU and torch.cuda.get_device_capability()[0] == 9
+        ):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU (sm90)"))
 
 

@@ -15,7 +15,7 @@ from torch._inductor import config as inductor
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import fa_fused
-from fa_fused import pipeline
+from fa_fused.passes import attention
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv
@@ -145,13 +145,13 @@ def test_strict_raises(program, settings):
 
 
 def test_a_fault_in_a_pass_leaves_the_stock_graph(monkeypatch):
-    real = pipeline._Fuser._replacements
+    real = attention._Fuser._replacements
 
     def build_then_fail(*args):
         real(*args)
         raise KeyError("planted")
 
-    monkeypatch.setattr(pipeline._Fuser, "_replacements", build_then_fail)
+    monkeypatch.setattr(attention._Fuser, "_replacements", build_then_fail)
     inputs = random_qkv()
     with inductor.patch(fx_graph_cache=False):
         report = fa_fused.explain(attend, **PLAN)(*inputs)
@@ -276,7 +276,7 @@ def test_a_kernel_that_fails_to_build_is_replaced(strict, monkeypatch, caplog):
         raise OutOfResources(2, 1, "shared memory")
 
     monkeypatch.setattr(BACKENDS["triton"], "run", fail)
-    monkeypatch.setattr("fa_kernels.running._unbuildable", set())
+    monkeypatch.setattr("fa_kernels.compiles._unbuildable", set())
     monkeypatch.setattr("fa_kernels.replay._recordings", {})
     options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
     for q_len in (40, 50):

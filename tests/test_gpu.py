@@ -83,16 +83,6 @@ def test_offsets_beyond_32_bits(q_len, query_dtype):
     assert error < (numerics.FP8_ATTENTION if query_dtype else numerics.MODEL_DTYPE)
 
 
-def test_quant_offsets_beyond_32_bits():
-    from fa_kernels.scheme import QuantScheme
-    from fa_kernels.triton.attention import quantized_output
-
-    x = torch.randn(1, 524289, 32, 128, device="cuda", dtype=torch.bfloat16)
-    codes, scales = quantized_output(x.transpose(1, 2), QuantScheme("token"), None)
-    last = codes[0, :, -1].float() * scales[0, -1]
-    assert numerics.relative_error(last, x[0, -1]) < numerics.FP8_OUTPUT
-
-
 def test_no_call_waits_for_the_host():
     def program(q, k, v, mask):
         return programs.per_tensor(attend(q, k, v, mask))

@@ -4,7 +4,8 @@ from fa_fused.compiler import backend, explain
 from fa_fused.fusion_pass import FusionPass
 from fa_fused.paged import append_kv, paged_attention
 from fa_fused.paged_cache import CacheFullError, PagedKVCache
-from fa_fused.report import FusionError, Report, Site
+from fa_fused.quantize import quantize_fp8
+from fa_fused.report import FusionError, QuantSite, Report, Site
 from fa_fused.warming import Warmup, warmup
 from fa_fused.workspace import workspace_bytes
 
@@ -13,6 +14,7 @@ __all__ = [
     "FusionError",
     "FusionPass",
     "PagedKVCache",
+    "QuantSite",
     "Report",
     "Site",
     "Warmup",
@@ -20,6 +22,7 @@ __all__ = [
     "backend",
     "explain",
     "paged_attention",
+    "quantize_fp8",
     "warmup",
     "workspace_bytes",
 ]

@@ -10,7 +10,7 @@ from torch import fx
 
 from fa_fused import config, marking, torch_private
 from fa_fused.fusion_pass import RecordingPass
-from fa_fused.pipeline import NEEDS_GRADIENTS, layer_name
+from fa_fused.passes.attention import NEEDS_GRADIENTS, layer_name
 from fa_fused.report import GraphRecord, Report, Site, enforce_strict, log_fallbacks
 
 _OPTION_PREFIX = "fa_fused."
@@ -62,7 +62,7 @@ class Backend:
             compiled = torch_private.compile_with_inductor(module, inputs, patches)
         finally:
             records += map(GraphRecord.from_json, torch_private.take_records())
-        log_fallbacks([site for record in records for site in record.sites])
+        log_fallbacks([site for record in records for site in record.sites + record.quants])
         return compiled, records
 
     def reset(self) -> None:
@@ -122,6 +122,7 @@ def explain(
 
             output = torch.compile(fn, backend=recording, dynamic=dynamic)(*args, **kwargs)
         sites = [site for record in records for site in record.sites]
-        return Report(output, sites, [record.graph for record in records if record.graph])
+        quants = [quant for record in records for quant in record.quants]
+        return Report(output, sites, [record.graph for record in records if record.graph], quants)
 
     return run

@@ -8,8 +8,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from fa_kernels.selection import Policy
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.target import NAMED_TARGETS, Target, target_of
 
 _ENVIRONMENT_PREFIX = "FA_FUSED_"
 ATTENTION_BACKENDS = ("auto", "triton", "cuda", "trtllm", "cudnn", "flash", "reference")
@@ -27,9 +29,17 @@ _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 class Settings(Policy):
     quant_backend: str = "auto"
     fuse_output_quant: bool = True
+    fuse_prologue: bool = True
     skip_layers: tuple[str, ...] = ()
     strict: bool = False
     target: str | None = None
+
+    def target_for(self, device: torch.device) -> tuple[Target | None, str | None]:
+        """What to plan for, and its name if the tensors are not on such a GPU."""
+        here = target_of(device)
+        if self.target is None or self.target == str(here):
+            return here, None
+        return NAMED_TARGETS[self.target], self.target
 
     def skips(self, layer: str) -> bool:
         """A pattern that names a module covers everything inside it."""

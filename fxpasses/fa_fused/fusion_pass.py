@@ -35,7 +35,8 @@ class FusionPass(torch_private.CustomGraphPass):
         self._settings = config.checked(settings)
 
     def __call__(self, graph: fx.Graph) -> None:
-        log_fallbacks(pipeline.run(graph, config.resolve(self._settings)))
+        sites, quants = pipeline.run(graph, config.resolve(self._settings))
+        log_fallbacks([*sites, *quants])
 
     def uuid(self) -> str:
         return _cache_key(config.resolve(self._settings))
@@ -49,8 +50,10 @@ class RecordingPass(torch_private.CustomGraphPass):
         self._then = list(then) if isinstance(then, list | tuple) else [then] if then else []
 
     def __call__(self, graph: fx.Graph) -> None:
-        if sites := pipeline.run(graph, self._settings):
-            torch_private.leave_record(GraphRecord(tuple(sites), render(graph)).to_json())
+        sites, quants = pipeline.run(graph, self._settings)
+        if sites or quants:
+            record = GraphRecord(tuple(sites), render(graph), tuple(quants))
+            torch_private.leave_record(record.to_json())
         for user_pass in self._then:
             user_pass(graph)
 

@@ -7,15 +7,13 @@ import math
 import torch
 from torch import Tensor
 
+from fa_fused.checks import MODEL_DTYPES, Scale, check_tensor, checked_scale
 from fa_fused.config import ATTENTION_BACKENDS
-from fa_kernels.append_ops import APPEND_TO_CACHE, APPEND_TO_CACHES
+from fa_kernels.heads_ops import APPEND_TO_CACHE, APPEND_TO_CACHES
 from fa_kernels.paged_ops import PAGED_ATTENTION
 from fa_kernels.scheme import FP8_DTYPES
 
-_MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _INDEX_DTYPES = (torch.int32, torch.int64)
-
-Scale = Tensor | float | None
 
 
 def append_kv(
@@ -34,11 +32,11 @@ def append_kv(
     """
     _check_caches(k_cache, v_cache)
     device, kv_heads = k_cache.device, k_cache.shape[1]
-    _check("slots", slots, _INDEX_DTYPES, (None,), device)
-    _check("k", k, _MODEL_DTYPES, (slots.shape[0], kv_heads, k_cache.shape[3]), device)
-    _check("v", v, _MODEL_DTYPES, (slots.shape[0], kv_heads, v_cache.shape[3]), device)
-    k_scale = _scale("k_scale", k_scale, kv_heads, device)
-    v_scale = _scale("v_scale", v_scale, kv_heads, device)
+    check_tensor("slots", slots, _INDEX_DTYPES, (None,), device)
+    check_tensor("k", k, MODEL_DTYPES, (slots.shape[0], kv_heads, k_cache.shape[3]), device)
+    check_tensor("v", v, MODEL_DTYPES, (slots.shape[0], kv_heads, v_cache.shape[3]), device)
+    k_scale = checked_scale("k_scale", k_scale, kv_heads, device)
+    v_scale = checked_scale("v_scale", v_scale, kv_heads, device)
     if torch.compiler.is_compiling():
         APPEND_TO_CACHE(k, k_cache, slots, k_scale)
         APPEND_TO_CACHE(v, v_cache, slots, v_scale)
@@ -71,19 +69,19 @@ def paged_attention(
     """
     _check_caches(k_cache, v_cache)
     device, kv_heads = k_cache.device, k_cache.shape[1]
-    _check("block_tables", block_tables, _INDEX_DTYPES, (None, None), device)
+    check_tensor("block_tables", block_tables, _INDEX_DTYPES, (None, None), device)
     batch = block_tables.shape[0]
-    _check("seq_lens", seq_lens, _INDEX_DTYPES, (batch,), device)
+    check_tensor("seq_lens", seq_lens, _INDEX_DTYPES, (batch,), device)
     if cu_seqlens_q is not None:
-        _check("cu_seqlens_q", cu_seqlens_q, _INDEX_DTYPES, (batch + 1,), device)
+        check_tensor("cu_seqlens_q", cu_seqlens_q, _INDEX_DTYPES, (batch + 1,), device)
     tokens = batch if cu_seqlens_q is None else None
-    q_dtypes = _MODEL_DTYPES if k_cache.dtype in FP8_DTYPES else (k_cache.dtype,)
-    _check("q", q, q_dtypes, (tokens, None, k_cache.shape[3]), device)
+    q_dtypes = MODEL_DTYPES if k_cache.dtype in FP8_DTYPES else (k_cache.dtype,)
+    check_tensor("q", q, q_dtypes, (tokens, None, k_cache.shape[3]), device)
     heads = q.shape[1]
     if heads == 0 or heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
     if sinks is not None:
-        _check("sinks", sinks, _MODEL_DTYPES, (heads,), device)
+        check_tensor("sinks", sinks, MODEL_DTYPES, (heads,), device)
     if window is not None and not (isinstance(window, int) and window > 0):
         raise ValueError(f"window must be a positive integer or None, not {window!r}")
     for name, number in (("scale", scale), ("softcap", softcap)):
@@ -98,9 +96,9 @@ def paged_attention(
         block_tables,
         seq_lens,
         cu_seqlens_q,
-        _scale("q_scale", q_scale, heads, device),
-        _scale("k_scale", k_scale, kv_heads, device),
-        _scale("v_scale", v_scale, kv_heads, device),
+        checked_scale("q_scale", q_scale, heads, device),
+        checked_scale("k_scale", k_scale, kv_heads, device),
+        checked_scale("v_scale", v_scale, kv_heads, device),
         None if sinks is None else sinks.float(),
         scale=scale,
         window=window,
@@ -109,42 +107,11 @@ def paged_attention(
     )
 
 
-def _check(
-    name: str,
-    tensor: Tensor,
-    dtypes: tuple[torch.dtype, ...],
-    shape: tuple[int | None, ...],
-    device: torch.device | None,
-) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    pairs = zip(shape, tensor.shape, strict=False)
-    if tensor.dim() != len(shape) or any(want is not None and want != got for want, got in pairs):
-        wanted = ", ".join("*" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on device {tensor.device}, but the cache is on {device}")
-
-
 def _check_caches(k_cache: Tensor, v_cache: Tensor) -> None:
-    _check("k_cache", k_cache, (*FP8_DTYPES, *_MODEL_DTYPES), (None,) * 4, None)
-    _check("v_cache", v_cache, (k_cache.dtype,), (*k_cache.shape[:3], None), k_cache.device)
+    check_tensor("k_cache", k_cache, (*FP8_DTYPES, *MODEL_DTYPES), (None,) * 4, None)
+    check_tensor("v_cache", v_cache, (k_cache.dtype,), (*k_cache.shape[:3], None), k_cache.device)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         if cache.numel() == 0:
             raise ValueError(f"{name} is empty: its shape is {list(cache.shape)}")
         if cache.stride(3) != 1:
             raise ValueError(f"{name} must have stride 1 along its last dimension")
-
-
-def _scale(name: str, scale: Scale, heads: int, device: torch.device) -> Tensor | None:
-    if scale is None:
-        return None
-    if isinstance(scale, int | float):
-        if not 0 < scale < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {scale}")
-        return torch.full((), scale, dtype=torch.float32, device=device)
-    is_single = isinstance(scale, Tensor) and scale.numel() == 1
-    _check(name, scale, _MODEL_DTYPES, (1,) * scale.dim() if is_single else (heads,), device)
-    return scale.float()

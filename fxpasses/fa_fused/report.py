@@ -35,6 +35,20 @@ class Site:
     fallback: bool = False  # it got less than the settings meant it to
     requested_backend: str = "auto"
     emulated_target: str | None = None  # planned for this GPU, and run through `reference`
+    prologue: str | None = None  # what one launch of ours does between the projections and it
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantSite:
+    """One FP8 quant that is not part of an attention node."""
+
+    layer: str
+    backend: str  # "inductor" if it was left alone
+    scheme: QuantScheme | None = None  # None if it is not one of ours
+    producer: str | None = None  # what the same kernel computes first
+    shared: int = 1  # how many equal quants it stands for
+    reason: str | None = None  # why it was left alone, or did not get the backend asked for
+    fallback: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,32 +57,51 @@ class GraphRecord:
 
     sites: tuple[Site, ...]
     graph: str
+    quants: tuple[QuantSite, ...] = ()
 
     def to_json(self) -> str:
-        return json.dumps([[vars(site) for site in self.sites], self.graph], default=str)
+        sites, quants = ([vars(each) for each in group] for group in (self.sites, self.quants))
+        return json.dumps([sites, self.graph, quants], default=str)
 
     @staticmethod
     def from_json(text: str) -> GraphRecord:
-        sites, graph = json.loads(text)
+        sites, graph, quants = json.loads(text)
         for site in sites:
             site["query_dtype"] = getattr(torch, site["query_dtype"].removeprefix("torch."))
             site["output_quant"] = site["output_quant"] and QuantScheme.parse(site["output_quant"])
-        return GraphRecord(tuple(Site(**site) for site in sites), graph)
+        for quant in quants:
+            quant["scheme"] = quant["scheme"] and QuantScheme.parse(quant["scheme"])
+        return GraphRecord(
+            tuple(Site(**site) for site in sites), graph, tuple(QuantSite(**q) for q in quants)
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Report:
     output: Any
     sites: list[Site]
-    graphs: list[str]  # each graph that holds a site, as the passes left it
+    graphs: list[str]  # each graph that holds a site or a quant, as the passes left it
+    quants: list[QuantSite] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
+        lines = []
+        if self.quants:
+            counts = collections.Counter(map(_quant_row, self.quants))
+            header = ("quants", "scheme", "shared by", "backend", "producer", "reason")
+            lines += [*_table([header, *((str(n), *row) for row, n in counts.items())]), ""]
         if not self.sites:
-            return "fa_fused found no attention in the compiled code."
-        rows = [("layer", "fused", "backend", "query", "output quant", "mask", "reason")]
-        rows += [_row(site) for site in self.sites]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            return "\n".join([*lines, "fa_fused found no attention in the compiled code."])
+        header_row = (
+            "layer",
+            "fused",
+            "backend",
+            "query",
+            "output quant",
+            "mask",
+            "prologue",
+            "reason",
+        )
+        lines += _table([header_row, *map(_row, self.sites)])
         fused = sum(site.fused for site in self.sites)
         lines.append(f"{fused} of {len(self.sites)} attention sites fused.")
         for target in sorted({site.emulated_target or "" for site in self.sites} - {""}):
@@ -76,7 +109,17 @@ class Report:
         return "\n".join(lines)
 
 
-def _row(site: Site) -> tuple[str, str, str, str, str, str, str]:
+def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _quant_row(quant: QuantSite) -> tuple[str, ...]:
+    scheme = quant.scheme.granularity if quant.scheme else "-"
+    return scheme, str(quant.shared), quant.backend, quant.producer or "-", quant.reason or ""
+
+
+def _row(site: Site) -> tuple[str, ...]:
     return (
         site.layer,
         "yes" if site.fused else "no",
@@ -84,15 +127,16 @@ def _row(site: Site) -> tuple[str, str, str, str, str, str, str]:
         str(site.query_dtype).removeprefix("torch."),
         site.output_quant.granularity if site.output_quant else "-",
         site.mask or "-",
+        site.prologue or "-",
         site.reason or "",
     )
 
 
-def _summaries(sites: Sequence[Site]) -> list[str]:
+def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
     """One line for each distinct outcome."""
     layers = collections.defaultdict(list)
     for site in sites:
-        layers[site.fused, site.reason].append(site.layer)
+        layers[isinstance(site, QuantSite) or site.fused, site.reason].append(site.layer)
     return [
         f"{names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}"
         f" {'fell back' if fused else 'not fused'}: {reason}"
@@ -100,16 +144,17 @@ def _summaries(sites: Sequence[Site]) -> list[str]:
     ]
 
 
-def log_fallbacks(sites: Sequence[Site]) -> None:
+def log_fallbacks(sites: Sequence[Site | QuantSite]) -> None:
     for line in _summaries([site for site in sites if site.fallback]):
         if line not in _logged:
             _logged.add(line)
             logger.warning("fa_fused: %s", line)
 
 
-def enforce_strict(sites: Sequence[Site]) -> None:
+def enforce_strict(sites: Sequence[Site], quants: Sequence[QuantSite] = ()) -> None:
     """A layer that ``skip_layers`` names is no fallback, and passes."""
-    failed = [
+    failed: list[Site | QuantSite] = [quant for quant in quants if quant.fallback]
+    failed += [
         site
         for site in sites
         if site.fallback

@@ -46,8 +46,8 @@ def warmup(
 ) -> Warmup:
     """Prepares each `paged_attention` and `append_kv` in ``step`` for all sizes within the limits.
 
-    ``step`` is called once, and may be of any size. Meanwhile these ops only note their
-    arguments: nothing is read or written, and attention gives zeros. ``max_length`` is what a row
+    ``step`` is called once, and may be of any size. Meanwhile no cache is read or written,
+    and attention gives zeros. ``max_length`` is what a row
     of the block tables has room for. ``max_tokens`` is for calls with ``cu_seqlens_q``.
     """
     from tqdm.auto import tqdm
@@ -63,11 +63,8 @@ def warmup(
                 "step() called neither paged_attention nor append_kv. Does it replay a CUDA graph?"
             )
         jobs: list[Job] = []
-        for call in rehearsed.calls.values():
-            if isinstance(call, rehearsal.Append):
-                jobs.append(functools.partial(call.run, torch.full_like(call.slots, -1)))
-            else:
-                jobs += _attention_jobs(call, max_batch, max_length, max_tokens)
+        for call in filter(None, rehearsed.calls.values()):
+            jobs += _attention_jobs(call, max_batch, max_length, max_tokens)
         for job in tqdm(jobs, "fa_fused warm-up", disable=not progress):
             job()
     return Warmup(len(rehearsed.calls), compiles.built_count() - built_before)

@@ -1,13 +1,18 @@
-"""Keeps track of the kernel variants that this process has built, and of those built too late."""
+"""Keeps track of the kernel variants that this process has built, built late, or failed to."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 _built: set[Hashable] = set()
+_unbuildable: set[Hashable] = set()
 _late: list[str] = []
 _is_warm = False
 _is_warming = contextvars.ContextVar("is_warming", default=False)
@@ -22,6 +27,29 @@ def is_build_failure(error: Exception) -> bool:
     from triton.errors import TritonError
 
     return isinstance(error, BuildError | TritonError) or "PassManager::run failed" in str(error)
+
+
+def first_that_builds(
+    what: str, kind: Hashable, attempts: Mapping[str, Callable[[], Result]], strict: bool
+) -> Result:
+    """Runs the first backend whose kernels for this ``kind`` of call build, and warns of others."""
+    names = [name for name in attempts if not _unbuildable or (name, kind) not in _unbuildable]
+    for name, spare in itertools.pairwise(names):
+        try:
+            return attempts[name]()
+        except Exception as error:
+            if strict or not is_build_failure(error):
+                raise
+            _unbuildable.add((name, kind))
+            logging.getLogger("fa_fused").warning(
+                "fa_fused: a kernel failed to build, so this %s runs through the %s backend."
+                " %s: %.300s",
+                what,
+                "slow reference" if spare == "reference" else spare,
+                type(error).__name__,
+                error,
+            )
+    return attempts[names[-1]]()
 
 
 def note(name: str, variant: Hashable) -> None:

@@ -130,7 +130,7 @@ def _run(
             backend = "triton"
     if rehearsed := rehearsal.current.get():
         seen = rehearsal.Attention("reference" if emulate else backend, call, inputs)
-        rehearsed.note(seen, inputs, seen.backend, call.resized(None, None, kv_len=None))
+        rehearsed.note(inputs, seen.backend, call.resized(None, None, kv_len=None), call=seen)
         out, scales = empty_paged_outputs(inputs.q, call.value_dim, quant)
         return out.zero_(), scales.fill_(1)
     return run_on(backend, call, emulate, strict, lambda on: on.run_paged(call, inputs))

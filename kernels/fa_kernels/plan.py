@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from fa_kernels.call import AttentionCall
+from fa_kernels.quant_call import AMAX_PROGRAMS
 from fa_kernels.target import NAMED_TARGETS, Target
 
 # Q and K are rotated in blocks of at most this many channels: the matrix fits shared memory.
@@ -17,7 +18,6 @@ P_REACH = 32.0
 P_CODE_BIAS = 0.458  # by how much 8 * log2(x) + 56 exceeds the e4m3 code of x, on average
 
 SHORT_QUERY_ROWS = 32  # up to this many (token, head) pairs a sequence, tiles of 16 waste least
-AMAX_PROGRAMS = 1024  # for a per-tensor scale
 
 HOPPER_ROWS = 128  # of a work item of the CUDA prefill kernels
 
@@ -156,7 +156,9 @@ def cuda_decode_plans(call: AttentionCall) -> list[DecodePlan]:
     for tiling in cuda_paged_tilings(call):
         row_tiles = paged_row_tiles(call, tiling.rows)
         filling = tiling.blocks * _target(call).multiprocessors // (row_tiles * call.kv_heads)
-        plans.append(DecodePlan(tiling, row_tiles, _splits(call, filling, row_tiles, _reach(call, 0))))
+        plans.append(
+            DecodePlan(tiling, row_tiles, _splits(call, filling, row_tiles, _reach(call, 0)))
+        )
     return plans
 
 

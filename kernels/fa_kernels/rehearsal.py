@@ -1,10 +1,10 @@
-"""A mode in which the paged ops launch nothing, and only say what they were asked to do."""
+"""A mode in which paged attention only says what it was asked to do, and no slot is written."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,22 +19,17 @@ class Attention(NamedTuple):
     inputs: PagedInputs
 
 
-class Append(NamedTuple):
-    run: Callable[[Tensor], object]  # repeats the call with other slots
-    slots: Tensor
-
-
 class Rehearsal:
-    """The first call of each distinct kind."""
+    """The first call of each distinct kind. A write is None: it has only one kernel to build."""
 
     def __init__(self) -> None:
-        self.calls: dict[Hashable, Attention | Append] = {}
+        self.calls: dict[Hashable, Attention | None] = {}
 
     def note(
-        self, call: Attention | Append, tensors: Sequence[Tensor | None], *kind: Hashable
+        self, tensors: Sequence[Tensor | None], *kind: Hashable, call: Attention | None = None
     ) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("warmup() launches nothing, so its step must not capture a graph")
+            raise RuntimeError("warmup() skips attention, so its step must not capture a graph")
         self.calls.setdefault((*map(_layout, tensors), *kind), call)
 
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from fa_kernels import compiles
 
 _MOST_RECORDINGS = 512  # a cache that grows by a token a step makes a new shape each step
-_VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unsqueeze)
+_VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze)
 
 
 class _Launch(NamedTuple):
@@ -139,7 +139,7 @@ def replayed(
     run: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None], *options: Hashable
 ) -> Sequence[Tensor]:
     """``run(tensors, *options)``, which may depend on the tensors' layouts but not their values."""
-    first: Any = tensors[0]
+    first = next(tensor for tensor in tensors if tensor is not None)
     if not _can_record(first) or _recorder.get() is not None:
         return run(tensors, *options)
     if first.is_cuda and first.get_device() != torch.cuda.current_device():

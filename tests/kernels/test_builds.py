@@ -41,6 +41,11 @@ def test_every_kernel_builds_for_sm90():
         {"q_len": 1024, "dim": 256, "mask": "bias"},
         {"q_len": 1, "dim": 128, "fp8": True, "cache": True, "page": 64},
         {"q_len": 40, "dim": 128, "fp8": True, "cache": True, "page": 16},
+        {"q_len": 40, "dim": 128, "cache": True, "page": 16, "by": "library"},
+        {"op": "quant", "backend": "triton", "scheme": "tensor", "producer": "rms_norm"},
+        {"op": "quant", "backend": "triton", "scheme": "group group_size=128", "producer": "gelu"},
+        {"op": "heads", "place": "slot", "pairs": 64, "eps": 1e-6},
+        {"op": "heads", "place": "position", "pairs": 16, "interleaved": True},
     )
     sources = Path(fa_kernels.__file__).parent.glob("triton/*.py")
     kernels = {
@@ -55,10 +60,32 @@ def test_every_kernel_builds_for_sm90():
     assert (decode["decode_kernel"]["mma"], decode["decode_kernel"]["spills"]) == (["HMMA"], 0)
 
 
+def test_every_cuda_kernel_builds_for_sm90():
+    cuda = {"dim": 128, "fp8": True, "by": "cuda"}
+    calls = build(
+        "sm90",
+        cuda | {"q_len": 1024},
+        cuda | {"q_len": 40, "cache": True, "page": 16},
+        cuda | {"q_len": 1, "cache": True, "page": 64},
+        {"op": "quant", "backend": "cuda", "scheme": "token"},
+        {"op": "quant", "backend": "cuda", "scheme": "tensor", "producer": "rms_norm"},
+        {"op": "quant", "backend": "cuda", "scheme": "group group_size=128", "producer": "gelu"},
+        cuda | {"q_len": 1024, "dim": 256, "fp8": "int8", "mask": "bool", "quant": "static"},
+    )
+    sources = {path.name for path in Path(fa_kernels.__file__).parent.glob("cuda/*.cu")}
+    assert {name for call in calls for name in call if name.endswith(".cu")} == sources
+    # More waits would mean that ptxas has serialized the MMAs.
+    assert calls[0]["prefill.cu"]["waits"] == calls[1]["paged_prefill.cu"]["waits"] == 2
+    assert calls[2]["paged_decode.cu"]["spills"] == 0
+    assert calls[3]["quant.cu"]["wide_loads"] >= 2
+
+
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])
 def test_the_largest_tiles_fit_other_gpus(target):
     calls = [{"q_len": 1024, "dim": 256, "mask": "bias"}, {"q_len": 16, "dim": 256, "mask": "bias"}]
     calls.append({"q_len": 40, "dim": 256, "page": 16})
     if NAMED_TARGETS[target].has_fp8:
         calls.append({"q_len": 1024, "dim": 128, "fp8": True, "quant": "static"})
+        calls.append({"q_len": 1, "dim": 256, "cache": True, "page": 16, "by": "cuda"})
+        calls.append({"op": "quant", "backend": "cuda", "scheme": "token", "producer": "silu"})
     assert all(build(target, *calls))

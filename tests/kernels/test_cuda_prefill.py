@@ -66,7 +66,8 @@ def test_strided_inputs_and_heads_first():
 
 @pytest.mark.parametrize("dim", [96, 256])
 @pytest.mark.parametrize(
-    "scheme", ["static", "static inverse=True", "token", "group group_size=32", "group group_size=8"]
+    "scheme",
+    ["static", "static inverse=True", "token", "group group_size=32", "group group_size=8"],
 )
 def test_fused_quant_equals_a_separate_one(scheme, dim):
     inputs = random_qkv(2, 3, 1, 150, dim=dim)

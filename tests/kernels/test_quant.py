@@ -1,82 +1,187 @@
-"""The quant pass gives the same bytes and scales as `reference`."""
+"""Triton, CUDA and `reference` give the same bytes and scales."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import fa_fused
+from fa_kernels.light_pass import quantized_output
+from fa_kernels.quant_call import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.quantizing import quantize_into
 from fa_kernels.reference import quant as reference
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.triton.attention import quantized_output
+from support import numerics, programs
 from support.compiling import DEVICE
 
-DYNAMIC = ["tensor", "token", "group group_size=8"]
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+kernels = pytest.mark.parametrize("backend", ["triton", CUDA])
+all_backends = pytest.mark.parametrize("backend", ["triton", "reference", CUDA])
+DYNAMIC = ["tensor", "token", "group group_size=16"]
 
 
-def by_triton(x, scheme, scale):
-    """``x`` is ``[batch, tokens, heads, dim]``."""
-    codes, scales = quantized_output(x.transpose(1, 2), scheme, scale)
-    return codes.transpose(1, 2).flatten(2), scales
+def run(backend, x, scheme, given=None, producer=None, other=None, weight=None):
+    """On a CPU, "triton" is its interpreter."""
+    given = None if given is None else torch.tensor([given], device=DEVICE)
+    inputs, scheme = QuantInputs(x, given, other, weight), QuantScheme.parse(scheme)
+    outputs = empty_quant_outputs(inputs, scheme, producer)
+    outputs.codes.view(torch.uint8).fill_(0x7F), outputs.scales.fill_(math.nan)
+    quantize_into(outputs, inputs, scheme, producer, backend, strict=True)
+    return outputs
 
 
-def by_reference(x, scheme, scale):
-    return reference.quantize(x.flatten(2), scheme, scale)
+def assert_same(backend, *arguments):
+    ours, expected = run(backend, *arguments), run("reference", *arguments)
+    assert torch.equal(ours.scales, expected.scales)
+    assert torch.equal(ours.codes.view(torch.uint8), expected.codes.view(torch.uint8))
 
 
-def assert_same(x, scheme, scale=None):
-    scheme = QuantScheme.parse(scheme)
-    scale = None if scale is None else torch.tensor([scale], device=DEVICE)
-    (codes, scales), expected = by_triton(x, scheme, scale), by_reference(x, scheme, scale)
-    assert torch.equal(scales, expected[1])
-    assert torch.equal(codes.view(torch.uint8), expected[0].view(torch.uint8))
-
-
+@kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("scheme", "scale"),
+    ("scheme", "given"),
     [
-        ("static", 0.3),
-        ("static", 7.0),
-        ("static inverse=True low=-100.0 high=240.0", 0.3),
-        ("static dtype=float8_e5m2", 0.3),
-        *((scheme, None) for scheme in DYNAMIC),
-        ("token scale_dtype=bfloat16 scale_min=0.001 scale_max=2.0 scale_offset=1e-06", None),
+        ("static", [0.3, 7.0, 1e-38, 3e37]),
+        ("static inverse=True low=-100.0 high=240.0", [0.3]),
+        ("static dtype=float8_e5m2", [0.3]),
+        *((scheme, [None]) for scheme in DYNAMIC),
+        ("token", [1200.0]),
+        ("token dtype=float8_e5m2 divisor=57344.0", [None]),
+        ("token scale_dtype=bfloat16 scale_min=0.001 scale_max=2.0 scale_offset=1e-06", [None]),
     ],
 )
-def test_every_finite_value(scheme, scale, dtype):
+def test_every_finite_value(backend, scheme, given, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=DEVICE).view(dtype)
-    assert_same(values.nan_to_num(0, 0, 0).view(2, 64, 8, 64), scheme, scale)
+    values = values.nan_to_num(0, 0, 0).view(128, 512)
+    # In order, a scale covers values that are alike. Transposed, it covers all magnitudes.
+    for x in (values, values.T.reshape(128, 512)):
+        for number in given:
+            assert_same(backend, x, scheme, number)
 
 
-@pytest.mark.parametrize("scheme", DYNAMIC)
-def test_odd_sizes_and_strides(scheme):
-    x = torch.randn(3, 5, 17, 24, device=DEVICE).bfloat16()
-    assert_same(x, scheme)
-    assert_same(x.transpose(1, 2)[:, 1:], scheme)
+LAYOUTS = {
+    "odd width": lambda x: x[:3, :17],
+    "sliced": lambda x: x[:, 16:64],
+    "odd offset": lambda x: x[:, 1:49],
+    "transposed": lambda x: x[:48, :5].T,
+    "expanded": lambda x: x[:1, :48].expand(3, -1),
+    "one row": lambda x: x[:1],
+    "many blocks": lambda x: x,
+}
 
 
-@pytest.mark.parametrize("quantize", [by_triton, by_reference])
+@kernels
+@pytest.mark.parametrize("scheme", ["static", *DYNAMIC, "group group_size=24"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(backend, layout, scheme):
+    x = LAYOUTS[layout](torch.randn(50, 576, device=DEVICE).bfloat16())
+    if layout == "odd width" and "group" in scheme:
+        scheme = "group group_size=1"
+    assert_same(backend, x, scheme, 0.01 if scheme == "static" else None)
+
+
+@kernels
+@pytest.mark.parametrize("width", [14336, 32768, 40001])
+def test_wide_tokens(backend, width):
+    assert_same(backend, torch.randn(3, width, device=DEVICE), "token")
+
+
+@pytest.mark.parametrize("scheme", [*DYNAMIC, "group group_size=24"])
+def test_attention_output_that_is_not_laid_out_by_token(scheme):
+    out, scheme = torch.randn(3, 4, 17, 24, device=DEVICE).bfloat16(), QuantScheme.parse(scheme)
+    codes, scales = quantized_output(out, scheme, None)
+    expected = reference.quantize(out.transpose(1, 2).flatten(2), scheme, None)
+    assert torch.equal(codes.transpose(1, 2).flatten(2).float(), expected[0].float())
+    assert torch.equal(scales, expected[1])
+
+
+PRODUCED = {
+    "rms_norm": (Producer("rms_norm", 0.1), False, False),
+    "add + rms_norm": (Producer("rms_norm", 1e-6, 1.0, rounds=False), True, True),
+    "silu * x": (Producer("silu"), True, False),
+    "gelu * x": (Producer("gelu"), True, False),
+    "gelu_tanh": (Producer("gelu_tanh"), False, False),
+}
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("name", "scheme", "width"),
+    [(name, scheme, 576) for name in list(PRODUCED)[1:3] for scheme in ("static", *DYNAMIC)]
+    + [(name, "token", width) for name in PRODUCED for width in (50, 4096)],
+)
+def test_producers(backend, name, scheme, width):
+    producer, has_other, has_weight = PRODUCED[name]
+    x, other = (torch.randn(19, 2, width, device=DEVICE) * 2).bfloat16().unbind(1)
+    operands = (
+        other if has_other else None,
+        torch.randn(width, device=DEVICE) if has_weight else None,
+    )
+    arguments = x, scheme, 0.05 if scheme == "static" else None, producer, *operands
+    ours, expected = run(backend, *arguments), run("reference", *arguments)
+    # Sums and exponentials differ in their last bits, which moves a few values to the next code.
+    torch.testing.assert_close(ours.scales, expected.scales, rtol=2**-7, atol=0)
+    assert numerics.relative_error(ours.codes.float(), expected.codes.float()) < 0.005
+    assert ours.total is None if name != "add + rms_norm" else torch.equal(ours.total, x + other)
+
+
+@all_backends
 class TestKnownAnswers:
-    def test_rounding(self, quantize):
+    def test_rounding(self, backend):
         x = [1.0625, 1.0625001, 400.2, 465, -1000, math.inf, -math.inf, math.nan]
-        x, one = torch.tensor(x, device=DEVICE), torch.ones(1, device=DEVICE)
-        codes = quantize(x.view(1, 1, 1, -1), QuantScheme("static"), one)[0].float().flatten()
+        codes = run(backend, torch.tensor([x], device=DEVICE), "static", 1.0).codes[0].float()
         assert codes[:-1].tolist() == [1, 1.125, 416, 448, -448, 448, -448]
         assert codes[-1].isnan()
 
     @pytest.mark.parametrize("scheme", [*DYNAMIC, "token scale_dtype=float16"])
     @pytest.mark.parametrize("other_rows", [0.0, 3.0])
-    def test_zero_amax(self, quantize, scheme, other_rows):
-        x = torch.full((1, 3, 2, 8), other_rows, device=DEVICE)
-        x[0, 1] = 0
-        codes, scales = quantize(x, QuantScheme.parse(scheme), None)
-        assert (codes[0, 1].float() == 0).all()
+    def test_zero_amax(self, backend, scheme, other_rows):
+        x = torch.full((3, 16), other_rows, device=DEVICE)
+        x[1] = 0
+        codes, scales, _ = run(backend, x, scheme)
+        assert (codes[1].float() == 0).all()
         assert (scales > 0).all() and scales.isfinite().all()
 
-    def test_nan_reaches_its_own_scale_only(self, quantize):
-        x = torch.ones(1, 2, 2, 8, device=DEVICE)
-        x[0, 1, 0, 3] = math.nan
-        assert quantize(x, QuantScheme("token"), None)[1].isnan().flatten().tolist() == [
-            False,
-            True,
-        ]
+    @pytest.mark.parametrize("poison", [math.nan, math.inf])
+    def test_a_non_finite_value_spoils_its_own_scale_only(self, backend, poison):
+        x = torch.ones(2, 16, device=DEVICE)
+        x[1, 3] = poison
+        codes, scales, _ = run(backend, x, "token")
+        assert scales[:, 0].tolist() == pytest.approx([1 / 448, poison], nan_ok=True)
+        assert (codes[0].float() == 448).all()
+        assert (codes[1].float() * scales[1]).isnan().all()
+
+    def test_an_upper_bound_caps_the_amax(self, backend):
+        x = torch.tensor([[2.0, 1.0], [896.0, 7.0]], device=DEVICE)
+        codes, scales, _ = run(backend, x, "token", 448.0)
+        assert codes.float().tolist() == [[448, 224], [448, 7]]
+        assert scales[:, 0].tolist() == pytest.approx([2 / 448, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+class TestOnGpu:
+    @pytest.mark.parametrize("granularity", ["tensor", "token", "group"])
+    def test_offsets_beyond_32_bits(self, backend, granularity):
+        x = torch.randn(524289, 4096, device="cuda", dtype=torch.bfloat16)
+        x[-1, -1] = 30
+        codes, scales = fa_fused.quantize_fp8(x, granularity=granularity, backend=backend)
+        last = programs.dequantized(codes[-1], scales[-1] if scales.dim() else scales)
+        assert numerics.relative_error(last, x[-1]) < numerics.FP8_OUTPUT
+
+    def test_a_graph_on_another_stream_reads_the_scale_anew(self, backend):
+        x, scale = torch.full((4, 64), 8.0, device="cuda"), torch.ones((), device="cuda")
+        fa_fused.quantize_fp8(x, scale, backend=backend)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            codes, _ = fa_fused.quantize_fp8(x, scale, backend=backend)
+        scale.fill_(4), graph.replay()
+        assert (codes.float() == 2).all()
+
+    def test_a_new_thread(self, backend):
+        x = torch.full((4, 64), 8.0, device="cuda")
+        fa_fused.quantize_fp8(x, backend=backend)
+        with ThreadPoolExecutor(1) as thread:
+            codes, _ = thread.submit(fa_fused.quantize_fp8, x, backend=backend).result()
+        assert (codes.float() == 448).all()

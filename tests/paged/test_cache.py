@@ -4,32 +4,29 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.reference import paged as reference
-from fa_kernels.triton.append import append as append_by_triton
+from fa_kernels.heads_call import Write
+from fa_kernels.reference import heads as reference
+from fa_kernels.triton import heads
 from support import numerics, paging
 from support.compiling import DEVICE
 from support.paging import E4M3
 
 
-def by_reference(slots, k, k_cache, k_scale, v, v_cache, v_scale):
-    reference.append(k, k_cache, slots, k_scale)
-    reference.append(v, v_cache, slots, v_scale)
-
-
-def by_two_launches(slots, *writes):
-    append_by_triton(slots, *writes[:3])
-    append_by_triton(slots, *writes[3:])
-
-
-@pytest.mark.parametrize("append", [append_by_triton, by_two_launches, by_reference])
+@pytest.mark.parametrize("module", [heads, reference], ids=["triton", "reference"])
+@pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16])
-def test_only_slots_inside_the_cache_change(append, dtype):
+def test_only_slots_inside_the_cache_change(module, together, dtype):
     buffer = torch.ones(2, 4, 16, 9, 24, device=DEVICE).to(dtype)
     k_cache, v_cache = buffer[:, 1:3].transpose(2, 3)
     k, v = (torch.randn(2, 5, 24, 9, device=DEVICE) * 200).bfloat16().mT
     k_scale, v_scale = torch.rand(9, device=DEVICE) + 0.1, torch.tensor(0.3, device=DEVICE)
     slots = torch.tensor([3, -1, 32, 21, -7], device=DEVICE)
-    append(slots, k, k_cache, k_scale, v, v_cache, v_scale)
+    writes = [
+        Write(x[None].transpose(1, 2), cache, "slot", scale)
+        for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale))
+    ]
+    for pair in [writes] if together else [(write, None) for write in writes]:
+        module.write_heads(None, *pair, slots, None)
     expected = torch.ones_like(buffer, dtype=torch.float32)
     values = torch.stack([k.float() / k_scale[:, None], v.float() / v_scale])
     values = values.clamp(-448, 448) if dtype == E4M3 else values

@@ -120,7 +120,9 @@ def test_xqa_restores_the_query_dtype_and_keeps_the_fp8_output():
 
 
 def decode_call(dtype=torch.float16, **changes):
-    inputs = PagedInputs(torch.zeros(1, 4, 64).half(), *paged([torch.zeros(2, 9, 2, 64)], 16, dtype))
+    inputs = PagedInputs(
+        torch.zeros(1, 4, 64).half(), *paged([torch.zeros(2, 9, 2, 64)], 16, dtype)
+    )
     call = describe_paged(inputs, NAMED_TARGETS["sm90"], None, None, None)
     return dataclasses.replace(call, **changes)
 

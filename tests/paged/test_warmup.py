@@ -157,7 +157,9 @@ def test_random_shapes_compile_nothing(backend, dtype, count):
     shapes = list(itertools.product((1, 2, 15, 16, 17), [None], (1, 129, 8193, 9000)))
     sizes = random.Random(0)
     for _ in range(count):
-        batch, length = (int(limits[name] ** sizes.random()) for name in ("max_batch", "max_length"))
+        batch, length = (
+            int(limits[name] ** sizes.random()) for name in ("max_batch", "max_length")
+        )
         tokens = max(batch, int(1024 ** sizes.random()))
         shapes.append((batch, sizes.choice([None, tokens if is_ragged else None]), length))
     for shape in shapes:

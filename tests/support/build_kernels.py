@@ -7,13 +7,37 @@ import torch
 
 from fa_kernels.backends import BACKENDS
 from fa_kernels.call import PagedInputs
+from fa_kernels.heads_call import Rotation, Tables, Write
 from fa_kernels.paged_ops import describe_paged
+from fa_kernels.quant_call import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.quantizing import quantize_into
+from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS
-from fa_kernels.triton.append import append
+from fa_kernels.triton import library_inputs
+from fa_kernels.triton.heads import write_heads
 from support import offline, programs, routes
 
 
-def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, page=0):
+def quant(target, backend, scheme, producer=None):
+    x, scheme = torch.zeros(2, 4096, dtype=torch.bfloat16), QuantScheme.parse(scheme)
+    producer = producer and Producer(producer)
+    weight = x[0] if producer and producer.is_norm else None
+    inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
+    outputs = empty_quant_outputs(inputs, scheme, producer)
+    quantize_into(outputs, inputs, scheme, producer, backend, strict=True)
+
+
+def heads(target, place, **rotation):
+    x, slots = torch.zeros(1, 8, 2, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int64)
+    cache, scale = (x.to(programs.E4M3), torch.ones(1)) if place == "slot" else (x, None)
+    stored = Write(x, cache, place, scale, x[0, 0, 0])
+    tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
+    write_heads(Write(x, x, "same"), stored, stored._replace(weight=None), slots, tables)
+
+
+def attention(
+    target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, page=0, by="triton"
+):
     kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
     k = torch.zeros(1, 8, kv_len, dim, dtype=programs.E4M3 if cache else torch.bfloat16)
@@ -28,25 +52,31 @@ def build(target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, pag
         options["k_scale"] = options["v_scale"] = torch.ones(1, 1)
     if quant == "static":
         options["out_scale"] = torch.ones(1)
+    if not page:
+        routes.run(by, q, k, k, **options)
+        return
+    k = k.view(-1, 8, page, dim)
+    tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
+    edges, scale = torch.tensor([0, q_len]) if q_len > 1 else None, torch.ones(1)
+    inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
+    call = describe_paged(inputs, options["target"], None, None, 30.0, options.get("query_dtype"))
+    if by == "library":
+        library_inputs.safe_tables(call, inputs, 1, len(k))
+        library_inputs.folded_query(call, inputs, q_len)
+    else:
+        BACKENDS[by].run_paged(call, inputs)
+
+
+def build(target, op="attention", **arguments):
     with offline.building_for(NAMED_TARGETS[target].capability) as built:
-        if page:
-            k = k.view(-1, 8, page, dim)
-            tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
-            edges = torch.tensor([0, q_len]) if q_len > 1 else None
-            scale = torch.ones(1)
-            append(tables.new_zeros(q_len), *(q[:, :8], k, scale) * 2)
-            inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
-            call = describe_paged(
-                inputs, options["target"], None, None, 30.0, options.get("query_dtype")
-            )
-            BACKENDS["triton"].run_paged(call, inputs)
-        else:
-            routes.run("triton", q, k, k, **options)
+        globals()[op](target, **arguments)
     return [
         {
             "name": kernel.name,
             "shared": kernel.metadata.shared,
             "spills": offline.registers_and_spills(kernel)[1],
+            "waits": sass.count("WARPGROUP.DEPBAR"),
+            "wide_loads": sass.count("LDG.E.128"),
             "mma": [name for name in ("QGMMA", "HGMMA", "HMMA") if name in sass],
         }
         for kernel in built

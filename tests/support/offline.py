@@ -1,14 +1,19 @@
-"""Builds Triton kernels for a GPU that is not here, exactly as a launch there would."""
+"""Builds kernels for a GPU that is not here, exactly as a launch there would."""
 
 import contextlib
 import re
 import subprocess
 import tempfile
+import types
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
+
+from fa_kernels.cuda import build as cuda_build
+from fa_kernels.cuda import launch as cuda_launch
+from fa_kernels.cuda import tensor_map
 
 
 class _AbsentGpu:
@@ -34,7 +39,15 @@ def building_for(capability):
     def build(kernel, *args, warmup, **kwargs):
         built.append(launch(kernel, *args, warmup=True, **kwargs))
 
+    def build_cuda(name, constants, blocks, threads, shared_bytes, overlaps):
+        asm = {"cubin": cuda_build.cubin(name, constants, capability)}
+        metadata = types.SimpleNamespace(shared=shared_bytes)
+        built.append(types.SimpleNamespace(name=f"{name}.cu", asm=asm, metadata=metadata))
+        return lambda packed: None
+
     with (
+        mock.patch.object(cuda_launch, "_launcher", build_cuda),
+        mock.patch.object(tensor_map, "_encoded", lambda *_: b""),
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
         mock.patch.object(jit.JITFunction, "run", build),
     ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -29,24 +29,30 @@ class Builder:
         self.anchor = graph.output_node()
         self._fake_mode = torch_private.fake_mode_of(graph)
         self._made: dict[tuple[Any, str], fx.Node] = {}
+        self._added: set[fx.Node] = set()
         inputs = graph.find_nodes(op="placeholder")
         self._size_inputs = [n for n in inputs if isinstance(n.meta.get("val"), torch.SymInt)]
 
     @property
     def has_added(self) -> bool:
-        return bool(self._made)
+        return bool(self._added)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         key = (target, repr((args, kwargs)))
         if key not in self._made:
-            fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
-            result = torch_private.run_fake(self._fake_mode, target, fake_args, fake_kwargs)
-            with self.graph.inserting_before(self.anchor):
-                node = self.graph.call_function(target, args, kwargs)
-            node.meta = {k: v for k, v in self.anchor.meta.items() if k in _INHERITED_META}
-            node.meta["val"] = result
-            self._made[key] = node
+            self._made[key] = self.call_anew(target, *args, **kwargs)
         return self._made[key]
+
+    def call_anew(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """For a node whose results the user may get: two of those must not share memory."""
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+        result = torch_private.run_fake(self._fake_mode, target, fake_args, fake_kwargs)
+        with self.graph.inserting_before(self.anchor):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta = {k: v for k, v in self.anchor.meta.items() if k in _INHERITED_META}
+        node.meta["val"] = result
+        self._added.add(node)
+        return node
 
     def size(self, size: sympy.Expr) -> int | fx.Node:
         """A size as an argument: from the graph's inputs if it can be, else from any tensor."""
@@ -82,7 +88,7 @@ class Builder:
         for target in (aten.sym_size.int, aten.sym_numel.default):
             for node in self.graph.find_nodes(op="call_function", target=target):
                 size = self._from_inputs(expression(node))
-                if size is None or node in self._made.values():
+                if size is None or node in self._added:
                     continue
                 for user in list(node.users):
                     arguments: Any = user.args, user.kwargs
@@ -122,6 +128,19 @@ class Builder:
         strides = self.sizes([expression(stride) for stride in value(original).stride()])
         return self.call(torch_private.force_stride_order_op(), node, strides)
 
+    def replace(self, results: Mapping[fx.Node, fx.Node]) -> None:
+        """Puts each new node in the place of an old one, unless one needs what it replaces."""
+        earliest, pending, seen = min(results), list(results.values()), set()
+        while pending:
+            node = pending.pop()
+            if node in results:
+                raise NoMatch("an input of the fused op is computed from one of its results")
+            if node not in seen and (node > earliest or node in self._added):
+                seen.add(node)
+                pending += node.all_input_nodes
+        for old, new in results.items():
+            old.replace_all_uses_with(new)
+
     def finish(self) -> None:
         """Restores a valid order, and drops whatever is unused: new nodes and replaced ones."""
         torch_private.sort_topologically(self.graph)
@@ -135,6 +154,13 @@ class Builder:
 def significant_strides(node: fx.Node) -> list[sympy.Expr]:
     pairs = zip(shape(node), value(node).stride(), strict=True)
     return [sympy.expand(expression(stride)) for size, stride in pairs if size != 1]
+
+
+def is_heads_first(node: fx.Node) -> bool:
+    """Whether ``[batch, heads, tokens, dim]`` is dense in that order, and not also by token."""
+    sizes = shape(node)
+    dense = [sympy.expand(sympy.prod(sizes[i + 1 :])) for i, size in enumerate(sizes) if size != 1]
+    return 1 not in sizes[1:3] and significant_strides(node) == dense
 
 
 def _swapped(old: fx.Node, new: int | fx.Node, arg: fx.Node) -> int | fx.Node:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fa_fused import torch_private
+from fa_kernels.scheme import FP8_DTYPES
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -90,10 +91,16 @@ def is_float_cast(node: fx.Node) -> bool:
     )
 
 
+def is_fp8_cast(node: fx.Node) -> bool:
+    return node.target is CONVERT and dtype(node) in FP8_DTYPES
+
+
 def keeps_order(node: fx.Node) -> bool:
     """Whether ``node`` holds the same elements as its input, in the same order."""
     if node.target is aten.slice.Tensor:
         return shape(node) == shape(source(node))
+    if node.target is aten.select.int:
+        return shape(source(node))[node.args[1]] == 1  # type: ignore[index]
     return node.target in _COPIES or node.target in _RESHAPES
 
 

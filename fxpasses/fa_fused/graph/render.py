@@ -78,14 +78,20 @@ class _Printer:
     def _call(self, node: fx.Node) -> str:
         if node.target is CONVERT:
             return f"cast({self.names[source(node)]})"
-        name = op_name(node) or str(getattr(node.target, "__name__", node.target))
-        parameters = torch_private.schema_arguments(node.target)
+        target, named = node.target, arguments(node)
+        if target is torch_private.FUNCTIONALIZED:  # printed as the op, on the buffers it writes
+            target, buffers = node.args[0], named["_all_bases"]  # type: ignore[assignment]
+            indices = (name for name in node.kwargs if name.endswith("_base_index"))
+            named |= {name[1 : -len("_base_index")]: buffers[named[name]] for name in indices}
+        name = op_name(node) or str(getattr(target, "__name__", target))
+        parameters = torch_private.schema_arguments(target)
         if not parameters:
             return f"{name}({self.text(node.args)[1:-1]})"
         if not op_name(node):
-            name = str(node.target).removesuffix(".default")
+            name = str(target).removesuffix(".default")
         words, by_name = [], False
-        for parameter, given in zip(parameters, arguments(node).values(), strict=False):
+        for parameter in parameters:
+            given = named.get(parameter.name, parameter.default_value)
             if parameter.name in _UNPRINTED or given == parameter.default_value:
                 by_name = True
             elif by_name or parameter.kwarg_only:

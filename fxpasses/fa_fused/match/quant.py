@@ -19,17 +19,18 @@ from torch import fx
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.layout import Axis, Layout
 from fa_fused.graph.nodes import (
-    CONVERT,
     NoMatch,
     arguments,
     constant,
     dtype,
+    is_fp8_cast,
     is_tensor,
     op_name,
     shape,
+    value,
 )
 from fa_fused.match.scale_formula import Formula, clamp_bounds
-from fa_kernels.scheme import FP8_DTYPES, QuantScheme
+from fa_kernels.scheme import QuantScheme
 
 
 class Unfusable(NoMatch):
@@ -51,6 +52,7 @@ class Quant:
     static_scale: fx.Node | float | None = None
     # The first nodes to hold the dynamic scale or its reciprocal. All other uses follow from them.
     scales: dict[fx.Node, Scale] = dataclasses.field(default_factory=dict)
+    is_only_use: bool = True  # of the tensor
 
 
 class _Path(NamedTuple):
@@ -65,20 +67,46 @@ class _Path(NamedTuple):
     high: float
 
 
-def match_quant(tensor: fx.Node, layout: Layout, width: int) -> Quant | None:
-    """None if ``tensor`` is not quantized at all. Raises `NoMatch` if its quant cannot fuse."""
+def match_quant(
+    tensor: fx.Node, layout: Layout, width: int, codes: fx.Node | None = None
+) -> Quant | None:
+    """None if ``tensor`` is not quantized at all. Raises `NoMatch` if its quant cannot fuse.
+
+    Given the ``codes`` to look for, the tensor may have other uses.
+    """
     views = _views(tensor, layout)
     uses = [(user, node) for node in views for user in node.users if user not in views]
     paths = [path for user, node in uses if (path := _path_to_cast(user, node, views[node]))]
-    if not paths:
+    path = next((path for path in paths if codes in (None, path.nodes[-1])), None)
+    if path is None:
         return None
-    path = paths[0]
     others = [(user, node) for user, node in uses if user is not path.nodes[0]]
+    if codes is not None:
+        own = [(user, node) for user, node in others if _leads_to(user, path.scale)]
+        quant = _quant_along(path, own, views, width)
+        return dataclasses.replace(quant, is_only_use=own == others)
     for user, _ in others:
         if op_name(user) != "abs":
             use = "returned" if user.op == "output" else f"used by {op_name(user) or user.name}"
             raise NoMatch(f"the output is also {use} before it is quantized")
+    return _quant_along(path, others, views, width)
 
+
+def _leads_to(magnitude: fx.Node, scale: Any) -> bool:
+    """Whether ``scale`` is computed from this ``abs``, by ops of one tensor each."""
+    while isinstance(scale, fx.Node) and scale is not magnitude:
+        scale = next((x for x in scale.all_input_nodes if _varies(x)), None)
+    return scale is magnitude and op_name(magnitude) == "abs"
+
+
+def _varies(node: fx.Node) -> bool:
+    return constant(node) is None and isinstance(value(node), torch.Tensor | tuple | list)
+
+
+def _quant_along(
+    path: _Path, others: list[tuple[fx.Node, fx.Node]], views: dict[fx.Node, Layout], width: int
+) -> Quant:
+    """``others`` holds each ``abs`` of the tensor, with the view that it takes."""
     codes = path.nodes[-1]
     limit = torch.finfo(dtype(codes)).max
     scheme = QuantScheme(
@@ -123,13 +151,13 @@ def _path_to_cast(first: fx.Node, operand: fx.Node, layout: Layout) -> _Path | N
         nodes.append(first)
     low, high = -math.inf, math.inf
     scaled = current = layouts.broadcast(layout, shape(node))
-    while not (nodes and node.target is CONVERT and dtype(node) in FP8_DTYPES):
+    while not (nodes and is_fp8_cast(node)):
         if nodes and len(node.users) != 1:
             return None
         user = next(iter(node.users)) if nodes else first
         if (bounds := clamp_bounds(user, node)) and shape(user) == shape(node):
             low, high = (min(max(edge, bounds[0]), bounds[1]) for edge in (low, high))
-        elif not (user.target is CONVERT and dtype(user) in FP8_DTYPES):
+        elif not is_fp8_cast(user):
             following = layouts.after(user, current)
             if following is None:
                 return None

@@ -1,1 +1,1 @@
-"""The passes that follow the rewriting of attention, one to a file."""
+"""The passes, one to a file. `pipeline` runs them."""

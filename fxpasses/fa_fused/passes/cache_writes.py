@@ -9,7 +9,7 @@ from torch import fx
 from fa_fused import torch_private
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import expression, shape, value
-from fa_kernels.append_ops import APPEND_TO_BUFFER, APPEND_TO_CACHE, APPEND_TO_CACHES
+from fa_kernels.heads_ops import APPEND_TO_BUFFER, APPEND_TO_CACHE, APPEND_TO_CACHES
 
 _VIEW = "_cache_"  # the keywords that say how to view an argument `cache` in its buffer
 
@@ -63,7 +63,6 @@ def _join(builder: Builder, k: _Write, v: _Write) -> bool:
         op, buffers = APPEND_TO_CACHES, [k.buffer, v.buffer]
         shared |= k.view_as("k_cache", 0) | v.view_as("v_cache", 1)
     joined = builder.call(torch_private.FUNCTIONALIZED, op, **shared, _all_bases=buffers)
-    for write, index in ((v, len(buffers)), (k, 1)):
-        for result in write.results:
-            result.replace_all_uses_with(builder.item(joined, index))
+    results = dict.fromkeys(k.results, builder.item(joined, 1))
+    builder.replace(results | dict.fromkeys(v.results, builder.item(joined, len(buffers))))
     return True

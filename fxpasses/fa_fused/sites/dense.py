@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fa_fused.graph import layout as layouts
-from fa_fused.graph.builder import Builder, significant_strides
+from fa_fused.graph.builder import Builder, is_heads_first
 from fa_fused.graph.nodes import NoMatch, dtype, known_size, shape, value
 from fa_fused.match.attention import check_attention, read_attention, remove_marker
 from fa_fused.match.key_value import fp8_cache, without_repeats
@@ -92,13 +92,13 @@ class DenseCandidate(Candidate):
             tiling = prefill_tiling(call)
             summary = builder.call(SUMMARIZE_MASK, mask.dense, tiling.rows, tiling.keys)
             tiles, seen = builder.item(summary, 0), builder.item(summary, 1)
-        node = builder.call(
+        node = builder.call_anew(
             ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
             *(mask.bounds, mask.span, mask.dense, tiles, seen, out_scale),
             scale=call.scale,
             causal=call.causal,
-            heads_first=call.output_quant is None and _is_heads_first(self.out),
+            heads_first=call.output_quant is None and is_heads_first(self.out),
             **route,
         )
         out = builder.item(node, 0)
@@ -115,9 +115,3 @@ def _extents(mask: fx.Node | None, extents: Extents) -> Extents:
     """In the mask's own terms: its sizes equal attention's, but their symbols may differ."""
     own = ((1,) * 4 + (shape(mask) if mask else ()))[-4:]
     return tuple(extent if size == 1 else size for size, extent in zip(own, extents, strict=True))
-
-
-def _is_heads_first(out: fx.Node) -> bool:
-    sizes = shape(out)
-    dense = [dim[0].step for dim in layouts.row_major(sizes) if dim]
-    return 1 not in sizes[1:3] and significant_strides(out) == dense

@@ -46,7 +46,7 @@ class PagedCandidate(Candidate):
     def build(
         self, builder: Builder, call: AttentionCall, out_scale: fx.Node | None, **route: Any
     ) -> tuple[fx.Node, fx.Node]:
-        node = builder.call(
+        node = builder.call_anew(
             ROUTED_PAGED_ATTENTION, *self._tensors, out_scale, **self._options, **route
         )
         return builder.item(node, 0), builder.item(node, 1)

@@ -56,7 +56,8 @@ class AttentionBackend(abc.ABC):
 
     def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
         """Runs that together build all that a paged call of at most these sizes can need."""
-        yield WarmUp(1, 1, self.run_paged)
+        # A per-tensor scale over a single token is finished as a per-token one.
+        yield from (WarmUp(batch, 1, self.run_paged) for batch in (1, 2))
 
 
 class PlannedBackend(AttentionBackend):
@@ -94,8 +95,7 @@ class PlannedBackend(AttentionBackend):
         for tiling in self.paged_tilings(largest):
             for splits in plan.split_counts(most):
                 run = functools.partial(self._run_with, plan.DecodePlan(tiling, 1, splits))
-                # A per-tensor scale over a single token is finished as a per-token one.
-                yield from (WarmUp(batch, 1, run) for batch in {1, min(largest.batch or 2, 2)})
+                yield from (WarmUp(batch, 1, run) for batch in (1, 2))
 
     def _run_with(
         self, launch_plan: plan.DecodePlan, call: AttentionCall, inputs: PagedInputs

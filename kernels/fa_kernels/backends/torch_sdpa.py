@@ -39,8 +39,8 @@ class _TorchBackend(AttentionBackend):
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
+        from fa_kernels.light_pass import quantized_output
         from fa_kernels.triton.arguments import broadcast_strides, vectorizable
-        from fa_kernels.triton.attention import quantized_output
 
         q, k, v = map(vectorizable, inputs[:3])
         if call.causal and k.shape[2] > q.shape[2]:

@@ -12,7 +12,6 @@ from fa_kernels.backends.base import PlannedBackend, unsupported_query
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.target import Target
 
-_WIDEST_QUANT_GROUP = 32768
 # On an H200 the 8-bit route, prologue included, draws level with 16 bits at 2048 tokens.
 _SHORTEST_8_BIT_PREFILL = 3072
 
@@ -45,8 +44,6 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
         call.quantizes_query or call.has_fp8_cache or call.output_quant
     ):
         return f"{call.target} has no FP8 instructions"
-    if call.output_quant and call.heads * call.value_dim > _WIDEST_QUANT_GROUP:
-        return f"a token of more than {_WIDEST_QUANT_GROUP} values cannot be quantized on chip"
     return None
 
 

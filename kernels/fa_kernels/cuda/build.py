@@ -92,7 +92,11 @@ def _compile(name: str, text: str, architecture: str) -> bytes:
     texts = [source.encode() for source in sources().values()]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"main.cu", len(names), texts, names)
     try:
-        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++20", b"-default-device"]
+        options = [
+            f"--gpu-architecture={architecture}".encode(),
+            b"--std=c++20",
+            b"-default-device",
+        ]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -7,10 +7,10 @@ from typing import Any
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
 from fa_kernels.cuda.launch import launch
 from fa_kernels.cuda.quant_steps import as_float32, quant_constants
+from fa_kernels.light_pass import quantized_output
 from fa_kernels.plan import HOPPER_ROWS, ceil_div, heads_in_l2, padded_dim, prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides, vectorizable
-from fa_kernels.triton.attention import quantized_output
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import scheme_within_head
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
@@ -18,7 +18,14 @@ from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
 THREADS = 384
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
 QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
-TUNE = {"TRACE": False, "PART": 4, "FENCE": True, "PACK": 0, "INT_MAX3": True, "CONSUMER_REGISTERS": 232}
+TUNE = {
+    "TRACE": False,
+    "PART": 4,
+    "FENCE": True,
+    "PACK": 0,
+    "INT_MAX3": True,
+    "CONSUMER_REGISTERS": 232,
+}
 
 
 def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[str, Any]:

@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs
-from fa_kernels.plan import P_CODE_BIAS, P_REACH, P_SHIFT, ROTATION_BLOCK, padded_dim, prefill_tiling
+from fa_kernels.plan import (
+    P_CODE_BIAS,
+    P_REACH,
+    P_SHIFT,
+    ROTATION_BLOCK,
+    padded_dim,
+    prefill_tiling,
+)
 from fa_kernels.reference.mask import query_rows, used_keys, visible_keys
 from fa_kernels.reference.quant import saturating_cast
 

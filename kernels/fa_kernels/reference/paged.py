@@ -12,7 +12,6 @@ from torch import Tensor
 from fa_kernels.call import AttentionCall, PagedInputs
 from fa_kernels.reference.attention import coded_weights, grouped_matmul, rounded
 from fa_kernels.reference.quant import saturating_cast
-from fa_kernels.scheme import FP8_DTYPES
 
 _QUERIES_AT_ONCE = 256
 _CUDA_TILE = 128
@@ -23,16 +22,9 @@ def _by_head(scale: Tensor | None) -> Tensor | float:
     return 1.0 if scale is None else scale.float().reshape(-1, 1, 1)
 
 
-def append(x: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> None:
-    pages, _, page_size, _ = cache.shape
-    inside = (slots >= 0) & (slots < pages * page_size)
-    values = (x[inside].float()[:, :, None] / _by_head(scale))[:, :, 0]
-    stored = saturating_cast(values, cache.dtype) if cache.dtype in FP8_DTYPES else values
-    slots = slots[inside].long()
-    cache[slots // page_size, :, slots % page_size] = stored.to(cache.dtype)
-
-
-def paged_attention(call: AttentionCall, inputs: PagedInputs, codes_weights: bool = False) -> Tensor:
+def paged_attention(
+    call: AttentionCall, inputs: PagedInputs, codes_weights: bool = False
+) -> Tensor:
     assert call.kv_len is not None
     tokens = inputs.q.shape[0]
     q = inputs.q.transpose(0, 1).float()
@@ -57,7 +49,12 @@ def paged_attention(call: AttentionCall, inputs: PagedInputs, codes_weights: boo
 
 
 def _attend(
-    call: AttentionCall, inputs: PagedInputs, q: Tensor, sequence: int, positions: range, codes_weights: bool
+    call: AttentionCall,
+    inputs: PagedInputs,
+    q: Tensor,
+    sequence: int,
+    positions: range,
+    codes_weights: bool,
 ) -> Tensor:
     """``[heads, queries, value_dim]`` for the queries at these positions of one sequence."""
     assert call.paging is not None

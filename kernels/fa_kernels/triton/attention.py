@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
-
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.light_pass import quantized_output
 from fa_kernels.plan import decode_plan, prefill_tiling
-from fa_kernels.replay import replayed
-from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import vectorizable
 from fa_kernels.triton.decode import decode
 from fa_kernels.triton.merge import empty_partials, fused_scheme, merge
 from fa_kernels.triton.prefill import prefill
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values, quantize_queries
-from fa_kernels.triton.quant import quantize_into
 
 
 def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -> AttentionOutputs:
@@ -49,17 +42,3 @@ def prefill_operands(
     keys, values = quantize_keys_and_values(call, inputs)
     assert values is not None
     return quantize_queries(call, inputs.q, prefill_tiling(call).rows), keys, values
-
-
-def quantized_output(
-    out: Tensor, scheme: QuantScheme, static_scale: Tensor | None
-) -> AttentionOutputs:
-    """Quantizes a finished ``[batch, heads, q_len, value_dim]`` in one light pass."""
-    return AttentionOutputs(*replayed(_quantize, (out, static_scale), scheme))
-
-
-def _quantize(tensors: Sequence[Any], scheme: QuantScheme) -> AttentionOutputs:
-    out, static_scale = tensors
-    outputs = empty_outputs(out, out.shape[3], scheme)
-    quantize_into(outputs.out, outputs.scales, out.transpose(1, 2), scheme, static_scale)
-    return outputs

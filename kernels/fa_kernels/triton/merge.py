@@ -17,12 +17,13 @@ from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs, empty_paged_outputs
 from fa_kernels.plan import padded_dim, power_of_two
+from fa_kernels.quant_call import QuantInputs, QuantOutputs
+from fa_kernels.quantizing import quantize_into
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
 from fa_kernels.triton.attention_steps import LOG2E, NEG_INF, normalized
 from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
-from fa_kernels.triton.quant import quantize_into
 from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 # Beyond this many fp32 values a token, one program is slower than two launches.
@@ -105,7 +106,9 @@ def scheme_within_head(
     scheme = call.output_quant
     if scheme is None or scheme.is_static:
         return scheme
-    return scheme if scheme.group_size in groups and call.value_dim % scheme.group_size == 0 else None
+    return (
+        scheme if scheme.group_size in groups and call.value_dim % scheme.group_size == 0 else None
+    )
 
 
 def fused_scheme(call: AttentionCall, splits: int) -> QuantScheme | None:
@@ -169,5 +172,6 @@ class PagedResults:
         if call.output_quant is None or self.fused:
             return self.outputs
         outputs = empty_paged_outputs(inputs.q, call.value_dim, call.output_quant)
-        quantize_into(*outputs, self.outputs.out.unsqueeze(0), call.output_quant, inputs.out_scale)
+        tokens = QuantInputs(self.outputs.out.flatten(1), inputs.out_scale)
+        quantize_into(QuantOutputs(*outputs), tokens, call.output_quant)
         return outputs

@@ -1,0 +1,187 @@
+"""Matches a rotary embedding, backwards from its result.
+
+Each channel of the result is traced to a sum of terms, through slices, concatenations and
+reshapes of the last dimension. So one rule covers every spelling.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from torch import fx
+
+from fa_fused.graph.nodes import (
+    NoMatch,
+    arguments,
+    dtype,
+    is_float_cast,
+    is_tensor,
+    keeps_order,
+    op_name,
+    shape,
+    source,
+)
+from fa_fused.match.producers import before_widening
+from fa_kernels.heads_call import Rotation
+
+
+class Rope(NamedTuple):
+    rotation: Rotation
+    x: fx.Node
+    cos: fx.Node
+    sin: fx.Node
+
+
+class _Term(NamedTuple):
+    """``sign * x[channel]``, times ``table[entry]`` if there is a table."""
+
+    x: fx.Node
+    channel: int
+    sign: int = 1
+    table: fx.Node | None = None
+    entry: int = 0
+
+
+def match_rope(result: fx.Node) -> Rope | None:
+    try:
+        tracer = _Tracer(result)
+        channels = [set(tracer.terms(result, (c,), False)) for c in range(tracer.dim)]
+    except NoMatch:
+        return None
+    own = {term.channel == 0: term for term in channels[0]}
+    if len(own) != 2 or own[True].table is None or own[False].table is None:
+        return None
+    x, cos, sin = own[True].x, own[True].table, own[False].table
+    rotated = sum(len(terms) == 2 for terms in channels)
+    for compact in (False, True):
+        rotation = Rotation(rotated // 2, interleaved=own[False].channel == 1, compact=compact)
+        if channels == _channels_of(Rope(rotation, x, cos, sin), tracer.dim):
+            return Rope(rotation, x, cos, sin) if dtype(x) == dtype(result) else None
+    return None
+
+
+def _channels_of(rope: Rope, dim: int) -> list[set[_Term]]:
+    rotation, x, cos, sin = rope
+    channels = [{_Term(x, channel)} for channel in range(dim)]
+    for pair in range(rotation.pairs):
+        a, b = (2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + rotation.pairs)
+        for own, other, sign in ((a, b, -1), (b, a, 1)):
+            entry = pair if rotation.compact else own
+            channels[own] = {_Term(x, own, 1, cos, entry), _Term(x, other, sign, sin, entry)}
+    return channels
+
+
+class _Tracer:
+    """An index covers the dimensions after the result's leading ones, which no op may touch."""
+
+    def __init__(self, result: fx.Node) -> None:
+        *self._leading, dim = shape(result)
+        if not dim.is_Integer:
+            raise NoMatch
+        self.dim, self._result = int(dim), result
+        self._trailing = functools.cache(self._trailing_sizes)
+
+    def _trailing_sizes(self, node: fx.Node) -> tuple[int, ...] | None:
+        leading, trailing = shape(node)[: len(self._leading)], shape(node)[len(self._leading) :]
+        fits = list(leading) == self._leading and all(size.is_Integer for size in trailing)
+        return tuple(map(int, trailing)) if fits and trailing else None
+
+    def terms(self, node: fx.Node, index: tuple[int, ...], in_product: bool) -> list[_Term]:
+        sizes, name = self._trailing(node), op_name(node)
+        if sizes is None:
+            raise NoMatch
+        is_whole = sizes == (self.dim,)
+        is_below = in_product or not is_whole or node is self._result  # x is not yet reached
+        if name in ("add", "sub", "mul") and not in_product:
+            return self._arithmetic(node, index)
+        if name == "neg":
+            return _negated(self.terms(source(node), index, in_product))
+        if name == "cat":
+            return self._concatenated(node, index, in_product)
+        if name in ("slice", "select") and not is_whole:
+            return self._part(node, index)
+        if is_float_cast(node) and (before_widening(node) is not node or node is self._result):
+            return self.terms(source(node), index, in_product)
+        if keeps_order(node) and is_below and (inner := self._trailing(source(node))):
+            return self.terms(source(node), _reshaped(index, sizes, inner), in_product)
+        if is_whole:
+            return [_Term(node, index[0])]
+        if not name and op_name(split := source(node)) in ("split", "split_with_sizes"):
+            return self._piece(split, node.args[1], index)  # type: ignore[arg-type]
+        raise NoMatch
+
+    def _axis(self, node: fx.Node, dim: int) -> int:
+        axis = dim % len(shape(node)) - len(self._leading)
+        if axis < 0:
+            raise NoMatch
+        return axis
+
+    def _arithmetic(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
+        if node.kwargs or not all(map(is_tensor, node.args)):
+            raise NoMatch
+        a, b = node.all_input_nodes * (3 - len(node.all_input_nodes))
+        if op_name(node) != "mul":
+            if self._trailing(a) != self._trailing(b):
+                raise NoMatch
+            second = self.terms(b, index, False)
+            return self.terms(a, index, False) + (
+                _negated(second) if op_name(node) == "sub" else second
+            )
+        data, table = (a, b) if shape(a) == shape(node) else (b, a)
+        if len(index) != 1 or shape(data) != shape(node) or shape(table)[-1:] != shape(node)[-1:]:
+            raise NoMatch
+        terms = self.terms(data, index, True)
+        return [term._replace(table=before_widening(table), entry=index[0]) for term in terms]
+
+    def _concatenated(self, node: fx.Node, index: tuple[int, ...], in_product: bool) -> list[_Term]:
+        given = arguments(node)
+        axis = self._axis(node, given["dim"])
+        position = index[axis]
+        for piece in given["tensors"]:
+            if (sizes := self._trailing(piece)) is None:
+                break
+            if position < sizes[axis]:
+                return self.terms(piece, _with(index, axis, position), in_product)
+            position -= sizes[axis]
+        raise NoMatch
+
+    def _part(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
+        given, whole = arguments(node), source(node)
+        axis, sizes = self._axis(whole, given["dim"]), self._trailing(whole)
+        edges = [given.get(name) for name in ("start", "end", "step", "index")]
+        if sizes is None or any(isinstance(edge, fx.Node) for edge in edges):
+            raise NoMatch
+        positions = range(sizes[axis])
+        if op_name(node) == "select":
+            index = (*index[:axis], positions[given["index"]], *index[axis:])
+        else:
+            index = _with(index, axis, positions[slice(*edges[:3])][index[axis]])
+        return self.terms(whole, index, True)
+
+    def _piece(self, split: fx.Node, number: int, index: tuple[int, ...]) -> list[_Term]:
+        axis = self._axis(source(split), arguments(split)["dim"])
+        earlier = split.meta["val"][:number]
+        start = sum(int(piece.shape[len(self._leading) + axis]) for piece in earlier)
+        return self.terms(source(split), _with(index, axis, start + index[axis]), True)
+
+
+def _negated(terms: list[_Term]) -> list[_Term]:
+    return [term._replace(sign=-term.sign) for term in terms]
+
+
+def _with(index: tuple[int, ...], axis: int, position: int) -> tuple[int, ...]:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+def _reshaped(
+    index: tuple[int, ...], old: tuple[int, ...], new: tuple[int, ...]
+) -> tuple[int, ...]:
+    flat = 0
+    for position, size in zip(index, old, strict=True):
+        flat = flat * size + position
+    positions = []
+    for size in reversed(new):
+        flat, position = divmod(flat, size)
+        positions.append(position)
+    return tuple(reversed(positions))

@@ -1,0 +1,144 @@
+"""Rewrites each attention: canonicalise, propose, select, then fuse or fall back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.config import Settings
+from fa_fused.graph.builder import Builder
+from fa_fused.graph.nodes import NoMatch, source, value
+from fa_fused.marking import MARKER
+from fa_fused.match.attention import attention_nodes
+from fa_fused.match.mask import MaskProver
+from fa_fused.match.quant import Quant, Unfusable, match_quant
+from fa_fused.passes.lowering import KEEPS_QUANT
+from fa_fused.report import Site
+from fa_fused.sites.base import Candidate
+from fa_fused.sites.dense import DenseCandidate
+from fa_fused.sites.output_quant import quant_results, static_scale
+from fa_fused.sites.paged import PagedCandidate
+from fa_kernels.paged_ops import PAGED_ATTENTION
+from fa_kernels.selection import Route, select
+
+NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
+
+logger = logging.getLogger("fa_fused")
+
+
+def layer_name(module: str, index: int) -> str:
+    return module or f"attention_{index}"
+
+
+def fuse_attention(builder: Builder, settings: Settings) -> list[tuple[Site, fx.Node | None]]:
+    """What became of each attention, with our node if it got one."""
+    fuser, nodes = _Fuser(builder, settings), attention_nodes(builder.graph)
+    outcomes = [fuser.visit(node, index) for index, node in enumerate(nodes)]
+    if outcomes:
+        builder.finish()
+    return outcomes
+
+
+class _Fuser:
+    def __init__(self, builder: Builder, settings: Settings) -> None:
+        self.builder = builder
+        self._settings = settings
+        self._is_training = torch_private.is_training_graph(builder.graph)
+        self._prover_for = functools.cache(MaskProver)
+
+    def visit(self, node: fx.Node, index: int) -> tuple[Site, fx.Node | None]:
+        self.builder.anchor = node
+        is_paged = node.target is PAGED_ATTENTION
+        site = PagedCandidate(node) if is_paged else DenseCandidate(node, self._prover_for)
+        layer = layer_name(site.module, index)
+        skipped = self._settings.skips(layer)
+        reason = NEEDS_GRADIENTS if self._is_training else "skip_layers names it"
+        if not (skipped or self._is_training):
+            try:
+                return self._fuse(site, layer)
+            except NoMatch as miss:
+                reason = str(miss)
+            except Exception as error:  # a fault of ours must not stop the user's model
+                if self._settings.strict:
+                    raise
+                logger.debug("the passes failed on %s", layer, exc_info=True)
+                reason = f"fa_fused failed here: {type(error).__name__}: {error}".splitlines()[0]
+        # A site that is left alone gives what stock Inductor gives, its quant included.
+        (source(node) if node.target is MARKER else node).meta[KEEPS_QUANT] = True
+        left = Site(layer, False, None, site.leave_alone(), reason=reason, fallback=not skipped)
+        return left, None
+
+    def _fuse(self, site: Candidate, layer: str) -> tuple[Site, fx.Node]:
+        policy = self._settings
+        if site.backend != "auto":
+            policy = dataclasses.replace(policy, attention_backend=site.backend)
+        target, emulate = self._settings.target_for(value(site.out).device)
+        quant, is_only_used_as_fp8, quant_note = self._output_quant(site)
+        proposal = site.describe(self.builder, target, quant.scheme if quant else None)
+        route = select(proposal, policy, consents=is_only_used_as_fp8 or proposal.has_fp8_cache)
+        if route.backend is None:
+            raise NoMatch("; ".join(route.fallbacks))
+        quant = quant if route.call.output_quant else None
+        # Up to here nodes were only added, so a failure has left the graph's results as they were.
+        node, replacements = self._build(site, quant, route, emulate, policy)
+        node.meta[KEEPS_QUANT] = not self._settings.fuse_output_quant
+        self.builder.replace(replacements)
+        fused = Site(
+            layer,
+            fused=True,
+            backend=route.backend,
+            query_dtype=route.call.query_dtype,
+            output_quant=route.call.output_quant,
+            reason="; ".join((*route.fallbacks, *route.choices, *quant_note)) or None,
+            mask=site.mask,
+            fallback=bool(route.fallbacks),
+            requested_backend=policy.attention_backend,
+            emulated_target=emulate,
+        )
+        return fused, node
+
+    def _output_quant(self, site: Candidate) -> tuple[Quant | None, bool, tuple[str, ...]]:
+        """The quant to fuse; whether the output is only ever used as FP8; why there is none."""
+        layout, width = site.output_layout()
+        self.builder.read_sizes_from_inputs()
+        try:
+            quant = match_quant(site.out, layout, width)
+        except NoMatch as miss:
+            return None, isinstance(miss, Unfusable), (str(miss),)
+        if quant is None:
+            return None, False, ("no FP8 quant follows",)
+        if not self._settings.fuse_output_quant:
+            return None, True, ("fuse_output_quant is off",)
+        return quant, True, ()
+
+    def _build(
+        self,
+        site: Candidate,
+        quant: Quant | None,
+        route: Route,
+        emulate: str | None,
+        policy: Settings,
+    ) -> tuple[fx.Node, dict[fx.Node, fx.Node]]:
+        """Our node, and what is to take the place of each node that others read."""
+        builder, call = self.builder, route.call
+        is_unsized = call.paging and call.q_len is None and None in (call.batch, call.paging.tokens)
+        by_size = is_unsized and route.backend != "triton" and policy.attention_backend == "auto"
+        out, scales = site.build(
+            builder,
+            route.call,
+            static_scale(builder, quant) if quant else None,
+            backend=route.backend,
+            query_dtype=route.call.query_dtype,
+            output_quant=str(quant.scheme) if quant else None,
+            emulate=emulate,
+            strict=self._settings.strict,
+            **({"by_size": True} if by_size else {}),
+        )
+        results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
+        return source(scales), {
+            old: builder.with_strides_of(new, old) for old, new in results.items()
+        }

@@ -1,0 +1,146 @@
+"""Lowers each FP8 quant to one of our kernels, with its producer, or leaves it to Inductor."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.config import Settings
+from fa_fused.graph import fusability
+from fa_fused.graph.builder import Builder
+from fa_fused.graph.nodes import NoMatch, dtype, is_fp8_cast, op_name, shape, value
+from fa_fused.match.lone_quant import LoneQuant, match_lone_quant
+from fa_fused.match.producers import Produced, match_activation, match_norm, with_residual
+from fa_fused.passes.sharing import SHARED
+from fa_fused.report import QuantSite
+from fa_kernels.quant_call import LANE_GROUPS, WIDEST_ROW
+from fa_kernels.quant_ops import QUANTIZE
+from fa_kernels.quantizing import fastest_quant, unsupported_quant
+
+KEEPS_QUANT = "fa_fused_keeps_quant"  # in an attention result's meta: its quant is the site's
+
+
+class _Choice(NamedTuple):
+    backend: str
+    emulate: str | None
+    reason: str | None = None
+
+
+def lower_quants(builder: Builder, settings: Settings, sites: list[QuantSite]) -> None:
+    """Adds the outcome for each quant to ``sites``."""
+    nodes = [node for node in builder.graph.nodes if is_fp8_cast(node) or node.target is QUANTIZE]
+    if nodes:
+        builder.read_sizes_from_inputs()
+    for node in nodes:
+        builder.anchor = node
+        layer = torch_private.module_path(node) or f"quant_{len(sites)}"
+        site = QuantSite(layer, "inductor", shared=node.meta.get(SHARED, 1))
+        try:
+            quant = match_lone_quant(builder, node, settings.quant_backend in ("cuda", "triton"))
+            if quant is None or _follows_attention(quant.x):
+                continue
+            site = dataclasses.replace(site, scheme=quant.scheme)
+            site = _lower(builder, quant, site, settings)
+        except NoMatch as miss:
+            if node.target is not QUANTIZE:
+                site = dataclasses.replace(site, reason=str(miss))
+            else:
+                site = dataclasses.replace(site, backend=str(node.kwargs.get("backend", "auto")))
+        is_forced = settings.quant_backend in ("cuda", "triton") and not settings.skips(layer)
+        fell_back = is_forced and site.backend != settings.quant_backend and bool(site.reason)
+        sites.append(dataclasses.replace(site, fallback=fell_back))
+
+
+def _follows_attention(x: fx.Node) -> bool:
+    while not x.meta.get(KEEPS_QUANT) and fusability.is_free(x):
+        x = x.all_input_nodes[0]
+    return bool(x.meta.get(KEEPS_QUANT))
+
+
+def _choose(quant: LoneQuant, settings: Settings) -> _Choice:
+    target, emulate = settings.target_for(value(quant.x).device)
+    wanted = settings.quant_backend if quant.backend == "auto" else quant.backend
+    if wanted in ("inductor", "reference"):
+        raise NoMatch(f"quant_backend is '{wanted}'")
+    fastest, refusal = fastest_quant(target), None
+    if wanted != "auto":
+        if (refusal := unsupported_quant(wanted, target)) is None:
+            return _Choice(wanted, emulate)
+        refusal = f"the {wanted} backend cannot serve: {refusal}"
+    if reason := unsupported_quant(fastest, target):
+        raise NoMatch(refusal or reason)
+    return _Choice(fastest, emulate, refusal)
+
+
+def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settings) -> QuantSite:
+    if settings.skips(site.layer):
+        raise NoMatch("skip_layers names it")
+    choice = _choose(quant, settings)
+    made = _producer(quant)
+    if settings.quant_backend == "auto" and quant.codes is not None:
+        if not (made or fusability.is_in_memory(quant.x)):
+            fused_with = op_name(fusability.origin(quant.x))
+            raise NoMatch(f"Inductor fuses it with the {fused_with} before it")
+        if not fusability.is_read_from_memory(quant.codes):
+            raise NoMatch("Inductor fuses it with what uses its codes")
+
+    x, other, weight = (made.x, made.other, made.weight) if made else (quant.x, None, None)
+    rows = [operand and _as_rows(builder, operand, quant.width) for operand in (x, other)]
+    if settings.quant_backend == "auto" and quant.codes is not None:
+        for operand, view in zip((x, other), rows, strict=True):
+            if operand and view and not _is_dense_view(view, operand):
+                raise NoMatch("its input is not laid out in rows, and Inductor transposes faster")
+    options = {"scheme": str(quant.scheme), "backend": choice.backend, "emulate": choice.emulate}
+    if made:
+        producer = dataclasses.replace(made.producer, rounds=dtype(quant.x) == dtype(x))
+        options |= {"producer": producer.kind} | dict(list(vars(producer).items())[1:])
+    node = builder.call_anew(
+        QUANTIZE, rows[0], quant.given, rows[1], weight, **options, strict=settings.strict
+    )
+    results = quant.results(builder.item(node, 0), builder.item(node, 1))
+    if made and made.total:
+        results[made.total] = builder.reshape(builder.item(node, 2), shape(made.total))
+    builder.replace({old: builder.with_strides_of(new, old) for old, new in results.items()})
+    name = made and _name(made)
+    return dataclasses.replace(site, backend=choice.backend, producer=name, reason=choice.reason)
+
+
+def _name(made: Produced) -> str:
+    if made.other is None:
+        return made.producer.kind
+    return "add + rms_norm" if made.producer.is_norm else f"{made.producer.kind} * x"
+
+
+def _as_rows(builder: Builder, x: fx.Node, width: int) -> fx.Node:
+    return builder.reshape(x, [sympy.prod(shape(x)) / width, sympy.Integer(width)])
+
+
+def _is_dense_view(rows: fx.Node, x: fx.Node) -> bool:
+    return torch_private.share_memory(value(rows), value(x)) and value(rows).stride(1) == 1
+
+
+def _producer(quant: LoneQuant) -> Produced | None:
+    """One that serves only this quant, and that Inductor would not fuse with more."""
+    made = quant.is_only_use and (match_norm(quant.x) or match_activation(quant.x))
+    if not made or dtype(quant.x) not in (dtype(made.x), torch.float32):
+        return None
+    if dtype(made.x) not in (torch.bfloat16, torch.float16, torch.float32):
+        return None
+    operands = [operand for operand in (made.x, made.other) if operand]
+    inside = fusability.between(operands, quant.x, [made.weight])
+    if not fusability.is_closed(inside, quant.x):
+        return None
+    if made.producer.is_norm:
+        is_whole_row = shape(made.x)[-1] == quant.width <= WIDEST_ROW
+        if not is_whole_row or quant.scheme.group_size not in (0, *LANE_GROUPS):
+            return None
+        summed = with_residual(made)
+        parts = summed.x, summed.other
+        if summed.total and all(x and fusability.is_stored_anyway(x, [made.x]) for x in parts):
+            return summed
+    return made if all(fusability.is_stored_anyway(x, inside) for x in operands) else None

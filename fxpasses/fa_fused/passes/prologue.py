@@ -1,0 +1,157 @@
+"""Fuses what lies between the projections and attention: QK-norm, RoPE and the cache write."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any, NamedTuple, cast
+
+from torch import fx
+
+from fa_fused import torch_private
+from fa_fused.graph import fusability
+from fa_fused.graph.axes import Axes, arranged, behind_axis_views
+from fa_fused.graph.builder import Builder, is_heads_first
+from fa_fused.graph.nodes import NoMatch, arguments, aten, dtype, op_name, shape, value
+from fa_fused.match.producers import match_norm
+from fa_fused.match.rope import match_rope
+from fa_kernels.heads_call import Rotation
+from fa_kernels.heads_ops import APPEND_TO_CACHES, ROPE, ROPE_AND_STORE
+from fa_kernels.ops import ATTENTION
+
+_DENSE_AXES: Axes = (0, 1, 2, 3)
+_PAGED_AXES: Axes = (None, 1, 0, 2)
+_TABLE_OPS = ("cat", "convert_element_type", "cos", "sin", "index", "repeat")
+
+
+class _Rotated(NamedTuple):
+    """All but the weight are ``[batch, heads, tokens, channels]``."""
+
+    rotation: Rotation
+    x: fx.Node
+    cos: fx.Node
+    sin: fx.Node
+    weight: fx.Node | None
+
+
+class _Store(NamedTuple):
+    """The write of new keys and values to the caches that attention reads."""
+
+    k: fx.Node
+    arguments: dict[str, Any]  # of the functionalized `rope_and_store`
+    caches: list[fx.Node]  # afterwards
+
+
+def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | None:
+    """Returns what it fused ahead of one of our attention nodes."""
+    builder.anchor = attention
+    is_dense = attention.target is ATTENTION
+    axes = _DENSE_AXES if is_dense else _PAGED_AXES
+    q, k, v = cast(list[fx.Node], attention.args[:3])
+    store = _dense_store(k, v) if is_dense else _paged_store(builder, k)
+    new_k = store.k if store else k
+    queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
+    if not queries or not keys or not _are_alike(queries, keys) or not (store or is_dense):
+        return None
+    tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}
+    tensors |= {"q_weight": queries.weight, "k_weight": keys.weight}  # type: ignore[dict-item]
+    options = vars(queries.rotation) | route | {"heads_first": is_dense and is_heads_first(q)}
+    if store and len(new_k.users) == 1 and shape(store.arguments["v"])[:3] == shape(keys.x)[:3]:
+        node = builder.call_anew(
+            torch_private.FUNCTIONALIZED, ROPE_AND_STORE, **tensors, **store.arguments, **options
+        )
+        results = {cache: builder.item(node, index) for index, cache in enumerate(store.caches, 1)}
+    else:
+        node, store = builder.call_anew(ROPE, *tensors.values(), **options), None
+        results = {new_k: _like(builder, builder.item(node, 1), new_k)}
+    results[q] = _like(builder, builder.item(node, 0), q)
+    try:
+        builder.replace(results)
+    except NoMatch:
+        return None
+    steps = queries.rotation.eps is not None and "norm", "rope", store and "cache write"
+    return " + ".join(step for step in steps if step)
+
+
+def _like(builder: Builder, new: fx.Node, old: fx.Node) -> fx.Node:
+    if len(shape(old)) == 3:
+        new = builder.reshape(builder.permute(new, [0, 2, 1, 3]), shape(old))
+    return new if len(old.users) == 1 else builder.with_strides_of(new, old)
+
+
+def _are_alike(q: _Rotated, k: _Rotated) -> bool:
+    q_shape, k_shape = shape(q.x), shape(k.x)
+    is_same_size = (q_shape[0], *q_shape[2:]) == (k_shape[0], *k_shape[2:])
+    tables = _is_same_table(q.cos, k.cos) and _is_same_table(q.sin, k.sin)
+    return is_same_size and q.rotation == k.rotation and tables
+
+
+def _is_same_table(a: Any, b: Any) -> bool:
+    """Q and K may each prepare the tables for themselves, in the same way."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_is_same_table, a, b))
+    if a == b or not (isinstance(a, fx.Node) and isinstance(b, fx.Node)):
+        return bool(a == b)
+    is_preparation = fusability.is_free(a) or op_name(a) in _TABLE_OPS
+    is_same_op = (a.target, a.kwargs) == (b.target, b.kwargs)
+    return is_preparation and is_same_op and _is_same_table(a.args, b.args)
+
+
+def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
+    result, axes = behind_axis_views(tensor, axes)
+    if not (rope := match_rope(result)):
+        return None
+    rotation, rank, x, x_axes, weight = rope.rotation, len(shape(result)), rope.x, axes, None
+    normed, norm_axes = behind_axis_views(x, axes)
+    if norm := match_norm(normed):
+        x, x_axes, weight = norm.x, norm_axes, norm.weight
+        eps, offset = norm.producer.eps, norm.producer.weight_offset
+        rotation = dataclasses.replace(rotation, eps=eps, weight_offset=offset)
+    inside = fusability.between([x], tensor, (rope.cos, rope.sin, weight))
+    if not fusability.is_in_memory(x) or not fusability.is_closed(inside, tensor):
+        return None
+    cos, sin = (arranged(builder, table, axes, rank) for table in (rope.cos, rope.sin))
+    is_plain = dtype(x) == dtype(tensor) and (weight is None or value(weight).is_contiguous())
+    is_plain &= all(dtype(table).is_floating_point for table in (cos, sin))
+    if not is_plain or (shape(cos)[1], shape(sin)[1]) != (1, 1):
+        return None
+    return _Rotated(rotation, arranged(builder, x, x_axes, len(shape(x))), cos, sin, weight)
+
+
+def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
+    """``cache[:, :, positions] = new``, as transformers' StaticCache does."""
+    writes = [k, v]
+    if any(write.target is not aten.index_put.default for write in writes):
+        return None
+    keys, values = map(arguments, writes)
+    positions = keys["indices"][-1]
+    caches = [keys["self"], values["self"]]
+    for given in (keys, values):
+        cache, new = shape(given["self"]), shape(given["values"])
+        if (
+            given["accumulate"]
+            or list(given["indices"]) != [None, None, positions]
+            or not dtype(positions).is_signed
+            or value(positions).device != value(k).device
+            or (*cache[:2], *shape(positions), cache[3]) != new
+            or dtype(given["self"]) != dtype(given["values"])
+            or value(given["self"]).stride(3) != 1
+        ):
+            return None
+    if torch_private.share_memory(*map(value, caches)):
+        return None
+    stored = {"v": values["values"], "k_scale": None, "v_scale": None, "slots": positions}
+    stored |= {"_k_cache_base_index": 0, "_v_cache_base_index": 1, "_all_bases": caches}
+    return _Store(keys["values"], stored | {"place": "position"}, writes)
+
+
+def _paged_store(builder: Builder, k_cache: fx.Node) -> _Store | None:
+    write = fusability.origin(k_cache)
+    if write.target is not torch_private.FUNCTIONALIZED or write.args[0] is not APPEND_TO_CACHES:
+        return None
+    stored: dict[str, Any] = dict(write.kwargs)
+    stored["v"] = arranged(builder, stored["v"], _PAGED_AXES, 3)
+    items = sorted(write.users, key=lambda item: item.args[1])  # type: ignore[arg-type, return-value]
+    if [(item.target, item.args[1]) for item in items] != [(operator.getitem, n) for n in (1, 2)]:
+        return None
+    return _Store(stored.pop("k"), stored | {"place": "slot"}, items)

@@ -1,0 +1,45 @@
+"""The work on Q, K and V ahead of attention: QK-norm, RoPE, and quantizing into a cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """Turns each of the first ``pairs`` pairs (a, b) into (a cos - b sin, b cos + a sin).
+
+    A pair is channels i and i + pairs, or if ``interleaved`` 2i and 2i + 1. The tables have an
+    entry for each of those channels, or if ``compact`` for each pair. With an ``eps``, an RMS norm
+    over each head comes first.
+    """
+
+    pairs: int
+    interleaved: bool = False
+    compact: bool = False
+    eps: float | None = None
+    weight_offset: float = 0.0
+
+
+class Tables(NamedTuple):
+    rotation: Rotation
+    cos: Tensor  # [batch or 1, 1, tokens or 1, entries]
+    sin: Tensor
+
+
+class Write(NamedTuple):
+    """``x`` is ``[batch, heads, tokens, dim]``, and its token (b, t) goes to:
+
+    - "same": ``out[b, :, t]``;
+    - "position": ``out[b, :, slots[t]]``, which has to exist, as under torch's indexing;
+    - "slot": slot ``slots[t]`` of a paged cache, if that exists.
+    """
+
+    x: Tensor
+    out: Tensor
+    place: Literal["same", "position", "slot"]
+    scale: Tensor | None = None  # to divide by: one, or one for each head
+    weight: Tensor | None = None  # of the norm

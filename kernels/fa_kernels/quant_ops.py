@@ -1,0 +1,88 @@
+"""The quant node: FP8 quantization of ``[rows, width]``, with what produces its input."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.library import define
+from fa_kernels.quant_call import Producer, QuantInputs, QuantOutputs, empty_quant_outputs
+from fa_kernels.quantizing import fastest_quant, quantize_into, unsupported_quant
+from fa_kernels.replay import replayed
+from fa_kernels.scheme import QuantScheme
+from fa_kernels.target import target_of
+
+
+@functools.cache
+def _warn_once(backend: str, reason: str) -> None:
+    logging.getLogger("fa_fused").warning(
+        "fa_fused: quantize_fp8: the %s backend cannot serve: %s", backend, reason
+    )
+
+
+def _plan_and_run(
+    tensors: Sequence[Any],
+    scheme_text: str,
+    producer: Producer | None,
+    backend: str,
+    strict: bool,
+) -> Sequence[Tensor]:
+    inputs, scheme = QuantInputs(*tensors), QuantScheme.parse(scheme_text)
+    target = target_of(inputs.x.device)
+    if backend in ("cuda", "triton") and (reason := unsupported_quant(backend, target)):
+        _warn_once(backend, reason)
+        backend = "auto"
+    if backend == "auto":
+        backend = fastest_quant(target)
+    if unsupported_quant(backend, target):
+        backend = "reference"
+    outputs = empty_quant_outputs(inputs, scheme, producer)
+    quantize_into(outputs, inputs, scheme, producer, backend, strict)
+    return _all_tensors(outputs)
+
+
+def _all_tensors(outputs: QuantOutputs) -> tuple[Tensor, ...]:
+    codes, scales, total = outputs
+    return codes, scales, scales.new_empty(0) if total is None else total
+
+
+def _quantize(
+    *tensors: Any,
+    scheme: str,
+    producer: str | None = None,
+    eps: float = 0.0,
+    weight_offset: float = 0.0,
+    rounds: bool = True,
+    backend: str = "auto",
+    emulate: str | None = None,
+    strict: bool = False,
+) -> Sequence[Tensor]:
+    made = Producer(producer, eps, weight_offset, rounds) if producer else None
+    backend = "reference" if emulate else backend
+    return replayed(_plan_and_run, tensors, scheme, made, backend, strict)
+
+
+def _shapes(*tensors: Any, scheme: str, producer: str | None = None, **_: Any) -> Sequence[Tensor]:
+    made = Producer(producer) if producer else None
+    return _all_tensors(empty_quant_outputs(QuantInputs(*tensors), QuantScheme.parse(scheme), made))
+
+
+QUANTIZE = define(
+    "quantize(Tensor x, Tensor? given, Tensor? other, Tensor? weight, *, str scheme,"
+    " str? producer=None, float eps=0.0, float weight_offset=0.0, bool rounds=True,"
+    " str backend='auto', str? emulate=None, bool strict=False) -> (Tensor, Tensor, Tensor)",
+    _quantize,
+    _shapes,
+    only_in_graphs=True,
+)
+COPY = define(
+    "copy(Tensor x) -> Tensor",
+    lambda x: x.clone(),
+    lambda x: torch.empty_like(x),
+    only_in_graphs=True,
+)

@@ -1,0 +1,51 @@
+"""QK-norm, RoPE and cache writes in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fa_kernels.heads_call import Tables, Write
+from fa_kernels.reference.quant import rms_norm, saturating_cast
+from fa_kernels.scheme import FP8_DTYPES
+
+
+def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
+    rotation, cos, sin = tables
+    pairs, values = rotation.pairs, x.to(torch.float32, copy=True)
+    if rotation.eps is not None:
+        values = rms_norm(x, weight, rotation.eps, rotation.weight_offset)
+    a, b = slice(pairs), slice(pairs, 2 * pairs)
+    if rotation.interleaved:
+        a, b = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    for_a, for_b = (slice(pairs),) * 2 if rotation.compact else (a, b)
+    values[..., a], values[..., b] = (
+        values[..., a] * cos[..., for_a] - values[..., b] * sin[..., for_a],
+        values[..., b] * cos[..., for_b] + values[..., a] * sin[..., for_b],
+    )
+    return values.to(x.dtype)
+
+
+def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
+    x, out, place, scale, weight = write
+    values = (_rotated(x, weight, tables) if tables else x).float()
+    if scale is not None:
+        values = values / scale.float().reshape(-1, 1, 1)
+    stored = saturating_cast(values, out.dtype) if out.dtype in FP8_DTYPES else values.to(out.dtype)
+    if slots is None or place == "same":
+        out.copy_(stored)
+    elif place == "position":
+        out[:, :, slots] = stored
+    else:
+        pages, _, page_size, _ = out.shape
+        inside = (slots >= 0) & (slots < pages * page_size)
+        slots = slots[inside].long()
+        out[slots // page_size, :, slots % page_size] = stored[0].transpose(0, 1)[inside]
+
+
+def write_heads(
+    q: Write | None, k: Write, v: Write | None, slots: Tensor | None, tables: Tables | None
+) -> None:
+    for write, rotates in ((q, tables), (k, tables), (v, None)):
+        if write:
+            _write(write, slots, rotates)

@@ -1,0 +1,181 @@
+"""QK-norm, RoPE and the cache write become one launch, however they are spelled."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import fa_fused
+from support import numerics, programs
+from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
+from support.programs import E4M3
+
+
+def halves(x, cos, sin):
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+    return x * cos + torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], -1) * sin
+
+
+def compact_halves(x, cos, sin):
+    a, b = x.float().chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def interleaved(x, cos, sin):
+    turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    return x * cos.repeat_interleave(2, -1) + turned * sin.repeat_interleave(2, -1)
+
+
+def compact_interleaved(x, cos, sin):
+    pairs = x.unflatten(-1, (-1, 2))
+    a, b = pairs[..., 0], pairs[..., 1]
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+
+
+def partly(rotate):
+    return lambda x, cos, sin: torch.cat(
+        [rotate(x[..., :24], cos[..., :12], sin[..., :12]), x[..., 24:]], -1
+    )
+
+
+def backwards(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos + b * sin, b * cos - a * sin], -1)
+
+
+def swapped(x, cos, sin):
+    return compact_halves(x, cos, sin).roll(32, -1)
+
+
+ROPES = {
+    "halves": halves,
+    "compact halves": compact_halves,
+    "interleaved": interleaved,
+    "compact interleaved": compact_interleaved,
+    "partly halves": partly(halves),
+    "partly interleaved": partly(compact_interleaved),
+}
+
+
+def inputs(tokens=20, device=DEVICE):
+    """A fused projection, with 4 query and 2 KV heads; the tables; the norm's weights."""
+    angles = torch.rand(2, 1, tokens, 32) * 6
+    tensors = torch.randn(2, tokens, 8 * 64), angles.cos(), angles.sin(), torch.rand(2, 64) + 0.5
+    return [x.to(device, torch.bfloat16) for x in tensors]
+
+
+def rotated(rotate, qkv, cos, sin, weights=None):
+    q, k, v = qkv.unflatten(-1, (8, 64)).split([4, 2, 2], 2)
+    if weights is not None:
+        q, k = (F.rms_norm(x, (64,), w, 1e-6) for x, w in zip((q, k), weights, strict=True))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+
+def prologue(program, *arguments, **settings):
+    report = explain(program, *arguments, strict=True, **settings)
+    # Eager rounds to bf16 after every op.
+    assert numerics.relative_error(report.output, program(*arguments)) < 2 * numerics.MODEL_DTYPE
+    return report.sites[0].prologue
+
+
+@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_spellings(name, has_norm):
+    def program(qkv, cos, sin, weights):
+        heads = rotated(ROPES[name], qkv, cos, sin, weights if has_norm else None)
+        return programs.attend(*heads, is_causal=True, enable_gqa=True)
+
+    assert prologue(program, *inputs()) == ("norm + rope" if has_norm else "rope")
+
+
+@pytest.mark.parametrize(
+    "rotate", [backwards, swapped, lambda x, cos, sin: halves(x * 2, cos, sin)]
+)
+def test_near_misses(rotate):
+    def program(qkv, cos, sin, _):
+        return programs.attend(*rotated(rotate, qkv, cos, sin), enable_gqa=True)
+
+    assert prologue(program, *inputs()) is None
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rotated_keys_that_are_also_returned(dynamic):
+    def program(qkv, cos, sin, _):
+        q, k, v = rotated(compact_halves, qkv, cos, sin)
+        return torch.cat([programs.attend(q, k, v, enable_gqa=True).flatten(), k.flatten()])
+
+    assert prologue(program, *inputs(), dynamic=dynamic) == "rope"
+
+
+def test_values_that_come_from_the_rotated_query():
+    def program(qkv, cos, sin, cache, positions):
+        q, k, _ = rotated(compact_halves, qkv, cos, sin)
+        k_cache, v_cache = (
+            c.index_copy(2, positions, x) for c, x in ((cache, k), (-cache, q[:, :2]))
+        )
+        return programs.attend(q, k_cache, v_cache, enable_gqa=True)
+
+    cache = torch.randn(2, 2, 9, 64).to(DEVICE, torch.bfloat16)
+    assert prologue(program, *inputs(3)[:3], cache, torch.arange(3, device=DEVICE)) is None
+
+
+def static_step(qkv, cos, sin, weights, k_cache, v_cache, positions):
+    q, k, v = rotated(compact_halves, qkv, cos, sin, weights)
+    k_cache[:, :, positions], v_cache[:, :, positions] = k, v
+    return programs.attend(q, k_cache, v_cache, enable_gqa=True)
+
+
+def paged_step(qkv, cos, sin, weights, k_cache, v_cache, slots):
+    heads = rotated(compact_halves, qkv[:1], cos[:1], sin[:1], weights)
+    q, k, v = (x[0].transpose(0, 1) for x in heads)
+    scales = {"k_scale": 0.5, "v_scale": 0.25}
+    fa_fused.append_kv(k, v, k_cache, v_cache, slots, **scales)
+    tables, lengths = torch.ones_like(slots)[:, None], torch.full_like(slots, 16)
+    return fa_fused.paged_attention(q, k_cache, v_cache, tables, lengths, **scales)
+
+
+def caches(step, device=DEVICE):
+    dtype, slots = (E4M3, [18, -1, 31]) if step is paged_step else (torch.bfloat16, [2, -1, 7])
+    made = [cache.clone() for cache in torch.randn(2, 2, 2, 16, 64).to(device, dtype)]
+    return *made, torch.tensor(slots, device=device)
+
+
+@pytest.mark.parametrize("step", [static_step, paged_step])
+def test_the_cache_is_written_in_place(step):
+    given, ours = inputs(3), caches(step)
+    theirs = [x.clone() for x in ours]
+    report = fa_fused.explain(step, strict=True, **PLAN)(*given, *ours)
+    assert report.sites[0].prologue == "norm + rope + cache write"
+    limit = numerics.FP8_ATTENTION if step is paged_step else 2 * numerics.MODEL_DTYPE
+    assert numerics.relative_error(report.output, step(*given, *theirs)) < limit
+    for cache, expected in zip(ours, theirs, strict=True):
+        assert numerics.relative_error(cache.float(), expected.float()) < numerics.MODEL_DTYPE
+
+
+def test_the_setting_turns_it_off():
+    arguments = *inputs(3), *caches(static_step)
+    assert prologue(static_step, *arguments, fuse_prologue=False) is None
+
+
+def test_snapshot_over_a_static_cache():
+    arguments = *inputs(3, "cpu"), *caches(static_step, "cpu")
+    assert_expected_inline(
+        explain_on_cpu(static_step, *arguments, target="sm90").graphs[0],
+        """\
+in0: bf16[2,3,512]
+t0: bf16[2,3,4,64], bf16[2,3,2,64], bf16[2,3,2,64] = split_with_sizes(view(in0), [4, 2, 2], 2)
+in1: bf16[2,1,3,32]
+in2: bf16[2,1,3,32]
+in3: bf16[2,64]
+t1: bf16[64] = select(in3, 0, 0)
+t2: bf16[64] = select(in3, 0, 1)
+in4: i64[3]
+in5: bf16[2,2,16,64]
+in6: bf16[2,2,16,64]
+t3: bf16[2,4,3,64], bf16[2,2,16,64], bf16[2,2,16,64] = fa_fused.rope_and_store(view(t0[0]), view(t0[1]), in1, in2, t1, t2, view(t0[2]), in5, in6, slots=in4, place='position', pairs=32, compact=True, eps=1e-06, heads_first=True, emulate='sm90')
+t4: bf16[2,4,3,64], f32[0] = fa_fused.attention(t3[0], t3[1], t3[2], scale=0.125, backend='triton', query_dtype=bf16, heads_first=True, emulate='sm90')
+t5: bf16[2,2,16,64] = copy_(in5, t3[1])
+t6: bf16[2,2,16,64] = copy_(in6, t3[2])
+return view(t4[0])""",
+    )
