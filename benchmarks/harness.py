@@ -86,12 +86,6 @@ def read_rate() -> float:
     return words.nbytes / min(median_us(steps).values()) / 1e6
 
 
-def copy_rate() -> float:
-    """In TB/s, counting the bytes read and those written."""
-    source, target = torch.randint(1 << 30, (2, 1 << 28), device="cuda", dtype=torch.int32)
-    return 2 * source.nbytes / median_us({"copy": [lambda: target.copy_(source)]})["copy"] / 1e6
-
-
 def in_processes(measure: Callable[[Inputs], Any], cases: Sequence[Inputs], jobs: int) -> list[Any]:
     """Each case compiles in a process of its own, calls `wait_for_all`, and takes `the_gpu`."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

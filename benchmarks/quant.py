@@ -139,7 +139,7 @@ def plot(results: list[dict[str, Any]], limit: float, path: Path) -> None:
         for name in ("CUDA", "CUDA x4", "Triton", "Inductor"):
             rates = [r["bytes"] / r["us"][name] / 1e6 for r in found]
             axis.plot([r["rows"] for r in found], rates, marker=".", label=name)
-        axis.axhline(limit, color="grey", linestyle=":", label="copy rate")
+        axis.axhline(limit, color="grey", linestyle=":", label="read rate")
         axis.set(title=kind, xscale="log", xlabel=f"rows of {width}", ylabel="TB/s")
         axis.label_outer()
     axes.flat[0].legend(loc="center left")
@@ -159,7 +159,7 @@ def main() -> None:
     cases = list(itertools.product(options.kinds, options.widths))
     each = functools.partial(measure, all_rows=options.rows)
     results = list(itertools.chain(*harness.in_processes(each, cases, options.jobs)))
-    limit = harness.copy_rate()
+    limit = harness.read_rate()
     rows = [
         [
             f"{r['kind']} {r['rows']}x{r['width']}",
@@ -170,7 +170,7 @@ def main() -> None:
         for r in results
     ]
     harness.print_table(["us", *results[0]["us"], "gain", f"of {limit:.2f} TB/s"], rows)
-    harness.save(options.json, [*results, {"case": "copy rate", "tb_per_s": limit}])
+    harness.save(options.json, [*results, {"case": "read rate", "tb_per_s": limit}])
     if options.plot:
         plot(results, limit, options.plot)
 

@@ -145,13 +145,13 @@ def test_strict_raises(program, settings):
 
 
 def test_a_fault_in_a_pass_leaves_the_stock_graph(monkeypatch):
-    real = attention._Fuser._replacements
+    real = attention._Fuser._build
 
     def build_then_fail(*args):
         real(*args)
         raise KeyError("planted")
 
-    monkeypatch.setattr(attention._Fuser, "_replacements", build_then_fail)
+    monkeypatch.setattr(attention._Fuser, "_build", build_then_fail)
     inputs = random_qkv()
     with inductor.patch(fx_graph_cache=False):
         report = fa_fused.explain(attend, **PLAN)(*inputs)

@@ -38,8 +38,7 @@ class _Recording(NamedTuple):
     launches: list[_Launch]
     results: list[int]
 
-    def replay(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        device = inputs[0].device
+    def replay(self, inputs: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
         slots = [*inputs]
         for shape, strides, dtype in self.allocations:
             slots.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
@@ -150,7 +149,7 @@ def replayed(
     ]
     key = (run, first.get_device(), *layouts, *options)
     if (recording := _recordings.get(key)) is not None:
-        return recording.replay(tensors)
+        return recording.replay(tensors, first.device)
     if key in _recordings:
         return run(tensors, *options)
 

@@ -28,6 +28,8 @@ def build(target, *calls):
     built = json.loads(result.stdout.splitlines()[-1])
     for kernel in (kernel for call in built for kernel in call):
         assert kernel["shared"] <= NAMED_TARGETS[target].shared_memory, kernel
+        # A kernel that may start early has to wait before its first load.
+        assert not kernel["loads_early"], kernel
     return [{kernel["name"]: kernel for kernel in call} for call in built]
 
 

@@ -205,6 +205,12 @@ class TestOnGpu:
         out = paging.run(backend, e0(tokens), *cache, cu_seqlens_q=edges)
         assert firsts(out) == pytest.approx([1.875] * tokens, rel=0.001)
 
+    def test_xqas_own_sums_are_within_8_bit_rounding(self):
+        """At the most keys that it is given, and in a batch too large for it to split them."""
+        k, v, tables, lengths = paged([known(torch.zeros(4096), torch.full((4096,), 1.875))])
+        out = paging.run("trtllm", e0(400), k, v, tables.expand(400, -1), lengths.expand(400))
+        assert firsts(out) == pytest.approx([1.875] * 400, rel=2**-4)
+
     @ROUTES
     def test_a_graph_follows_lengths_and_scales(self, backend, dtype):
         if backend == "reference":

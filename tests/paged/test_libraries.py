@@ -66,18 +66,20 @@ def flashinfer_calls(monkeypatch):
 
 def run_trtllm(target, counts):
     """The first sequence ends with its page, and is the only one with no stale NaN."""
-    lengths = [32, 21, 0]
+    lengths = [320, 21, 0]
     sequences = [torch.randn(2, n, 2, 64).to(E4M3).float().unbind() for n in lengths]
     q = torch.randn(sum(counts), 4, 64).to(DEVICE, torch.float16)
     scales = torch.tensor([0.5, 2.0]), torch.tensor([4.0, 0.25])
     sinks = torch.linspace(-1, 2, 4, device=DEVICE)
     edges = running_count(counts) if max(counts) > 1 else None
-    inputs = PagedInputs(q, *paged(sequences), edges, None, *(s.to(DEVICE) for s in scales), sinks)
-    route = eager_route(describe_paged(inputs, NAMED_TARGETS[target], None, 20, None), "trtllm")
+    inputs = PagedInputs(
+        q, *paged(sequences, width=32), edges, None, *(s.to(DEVICE) for s in scales), sinks
+    )
+    route = eager_route(describe_paged(inputs, NAMED_TARGETS[target], None, 300, None), "trtllm")
     assert route.backend == "trtllm"
     out = backend_for("trtllm", route.call).run_paged(route.call, inputs).out
     real = [(k * scales[0][:, None], v * scales[1][:, None]) for k, v in sequences]
-    return out, paging.exact(q, real, counts, 20, sinks=sinks)
+    return out, paging.exact(q, real, counts, 300, sinks=sinks)
 
 
 ROUTES = [("sm120", [1, 1, 1]), ("sm100", [1, 1, 1]), ("sm100", [5, 2, 0])]

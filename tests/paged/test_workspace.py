@@ -72,3 +72,21 @@ def test_the_bound_covers_ragged_batches(window, quant, backend):
     for batch, tokens in ((1, 1), (1, 9), (2, 16), (9, 9), (5, 40), (3, 111), (1, 300), (9, 300)):
         for length in (128, 8256, 65536):
             assert allocated(batch, length, tokens, window, quant, backend) <= most
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "triton", "trtllm", "cudnn"])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, None), (9, None), (3, 300)])
+def test_the_bound_covers_what_the_allocator_sees(backend, batch, tokens):
+    dtype = torch.bfloat16 if backend == "cudnn" else E4M3
+    q = torch.zeros(tokens or batch, 32, 128, dtype=torch.bfloat16, device="cuda")
+    cache = torch.zeros(1, 8, 64, 128, dtype=dtype, device="cuda")
+    tables = torch.zeros(batch, 128, dtype=torch.int32, device="cuda")
+    options = {"cu_seqlens_q": tokens and tables.new_zeros(batch + 1), "backend": backend}
+    torch.cuda.reset_peak_memory_stats()
+    out = fa_fused.paged_attention(q, cache, cache, tables, tables[:, 0], **options)
+    counts = torch.cuda.memory_stats()
+    scratch = counts["requested_bytes.all.peak"] - counts["requested_bytes.all.current"]
+    limits = {"max_batch": batch, "max_tokens": tokens, "max_length": 8192}
+    assert scratch <= bound(**limits, cache_dtype=dtype, backend=backend)
+    assert not out.any()

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
+import fa_fused
 from support import numerics, programs
-from support.compiling import DEVICE, explain, explain_on_cpu
+from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
 from support.programs import dequantized
 
 QUANTS = {
@@ -117,8 +118,12 @@ def test_the_setting_forces_a_backend(backend, dynamic):
     def program(x):
         return programs.per_token(x.relu().transpose(0, 1))
 
-    (quant,) = checked(program, inputs()[0], quant_backend=backend, dynamic=dynamic)
-    assert quant.backend == backend
+    x = inputs()[0]
+    report = fa_fused.explain(program, quant_backend=backend, dynamic=dynamic, **PLAN)(x)
+    assert report.quants[0].backend == backend
+    assert report.output[0].stride() == program(x)[0].stride()
+    error = numerics.relative_error(dequantized(*report.output), dequantized(*program(x)))
+    assert error < numerics.FP8_OUTPUT
 
 
 def test_a_backend_that_cannot_serve(caplog):

@@ -76,6 +76,7 @@ def build(target, op="attention", **arguments):
             "shared": kernel.metadata.shared,
             "spills": offline.registers_and_spills(kernel)[1],
             "waits": sass.count("WARPGROUP.DEPBAR"),
+            "loads_early": "ACQBULK" in sass and "LDG" in sass[: sass.index("ACQBULK")],
             "wide_loads": sass.count("LDG.E.128"),
             "mma": [name for name in ("QGMMA", "HGMMA", "HMMA") if name in sass],
         }

@@ -125,8 +125,16 @@ class Builder:
         """Later ops, such as as_strided or a GEMM, were traced for the original's strides."""
         if significant_strides(node) == significant_strides(original):
             return node
-        strides = self.sizes([expression(stride) for stride in value(original).stride()])
-        return self.call(torch_private.force_stride_order_op(), node, strides)
+        strides = [expression(stride) for stride in value(original).stride()]
+        if all(stride.is_Integer for stride in strides):
+            return self.call(torch_private.force_stride_order_op(), node, self.sizes(strides))
+        # Inductor cannot order symbolic strides for that op, but keeps to those of a clone.
+        typical = [stride.subs(dict.fromkeys(stride.free_symbols, 1000)) for stride in strides]
+        order = sorted(range(len(strides)), key=lambda dim: -typical[dim])
+        dense = self.call(
+            aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format
+        )
+        return self.permute(dense, [order.index(dim) for dim in range(len(order))])
 
     def replace(self, results: Mapping[fx.Node, fx.Node]) -> None:
         """Puts each new node in the place of an old one, unless one needs what it replaces."""

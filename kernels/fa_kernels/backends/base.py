@@ -56,12 +56,11 @@ class AttentionBackend(abc.ABC):
 
     def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
         """Runs that together build all that a paged call of at most these sizes can need."""
-        # A per-tensor scale over a single token is finished as a per-token one.
-        yield from (WarmUp(batch, 1, self.run_paged) for batch in (1, 2))
+        raise NotImplementedError
 
 
 class PlannedBackend(AttentionBackend):
-    """A backend of our own, whose launch plan decides its workspace and its kernel variants."""
+    """Over a paged cache, its launch plan decides its workspace and its kernel variants."""
 
     @abc.abstractmethod
     def paged_plan(self, call: AttentionCall) -> plan.DecodePlan: ...
@@ -86,7 +85,7 @@ class PlannedBackend(AttentionBackend):
         return plan.workspace_bytes(call, self.most_splits(call))
 
     def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
-        # Splits do not always fall with the batch, and a larger tile of queries reaches further back.
+        # Splits do not always fall with the batch, and a larger tile reaches further back.
         batches = range(1, min(largest.batch or 1, 1024) + 1)
         calls = [largest.resized(batch, batch) for batch in batches]
         if largest.q_len is None:
@@ -95,6 +94,7 @@ class PlannedBackend(AttentionBackend):
         for tiling in self.paged_tilings(largest):
             for splits in plan.split_counts(most):
                 run = functools.partial(self._run_with, plan.DecodePlan(tiling, 1, splits))
+                # A per-tensor scale over a single token is finished as a per-token one.
                 yield from (WarmUp(batch, 1, run) for batch in (1, 2))
 
     def _run_with(

@@ -10,6 +10,7 @@ from fa_kernels.backends.triton import unprofitable_8_bits, unsupported_by_gpu_k
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.cuda.build import missing_compiler
 
+_SHORTEST_PREFILL = 2560  # measured on an H200: it draws level with 16 bits at 2048 tokens
 _LONGEST = 1 << 28  # positions, and their products with split counts, stay within 32 bits
 
 
@@ -26,7 +27,7 @@ class CudaBackend(PlannedBackend):
         if call.target.capability != 90:
             return f"the CUDA kernels have not been measured on {call.target}"
         if call.paging is None:
-            return unprofitable_8_bits(call)
+            return unprofitable_8_bits(call, _SHORTEST_PREFILL)
         if call.q_len is None and plan.prefers_splitting(call):
             return "these queries are too few to fill the GPU without splitting the keys"
         return None

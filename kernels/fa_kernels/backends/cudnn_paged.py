@@ -93,6 +93,7 @@ class CudnnPagedBackend(LibraryBackend):
             if largest.q_len is None or tokens == batch:
                 found[self.padded_sizes(call)] = WarmUp(batch, width, self.run_paged, tokens)
         yield from found.values()
+        yield from super().warm_ups(largest)
 
     def attend(
         self, call: AttentionCall, inputs: PagedInputs, q: Tensor, scale: Tensor, safe: SafeTables

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import functools
 import importlib
 import re
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels import plan, replay
-from fa_kernels.backends.base import AttentionBackend, unsupported_query
+from fa_kernels.backends.base import PlannedBackend, unsupported_query
 from fa_kernels.backends.triton import unsupported_by_gpu_kernels
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.compiles import BuildError
@@ -39,11 +38,12 @@ def missing_package(module: str, package: str, oldest: tuple[int, ...]) -> str |
     return None
 
 
-class LibraryBackend(AttentionBackend):
+class LibraryBackend(PlannedBackend):
     """The library gets checked inputs, and our Triton kernel finishes its result.
 
     That kernel applies V's scales and the output quant. It also computes again what the library
-    would get wrong: empty sequences, missing pages, and NaN that leaks in from stale keys.
+    would get wrong: empty sequences, missing pages, NaN that leaks in from stale keys, and
+    sequences of more than `most_keys`.
     """
 
     @abc.abstractmethod
@@ -58,6 +58,10 @@ class LibraryBackend(AttentionBackend):
     @abc.abstractmethod
     def library_bytes(self, call: AttentionCall) -> int:
         """At least what `attend` allocates beyond its result."""
+
+    def most_keys(self, call: AttentionCall) -> int | None:
+        """How many keys a query may see before the library's sums become inexact."""
+        return None
 
     def padded_sizes(self, call: AttentionCall) -> tuple[int, int, int]:
         """The sequences, the table entries and the query rows that the library is given."""
@@ -84,13 +88,21 @@ class LibraryBackend(AttentionBackend):
     ) -> AttentionOutputs:
         raise NotImplementedError
 
-    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
+    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
+        return plan.paged_plan(call)
+
+    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
+        return plan.paged_tilings(call)
+
+    def run_planned(
+        self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
+    ) -> AttentionOutputs:
         from fa_kernels.triton.library_inputs import folded_query, safe_tables
         from fa_kernels.triton.paged import paged_attention
 
         replay.note_unrepeatable()
         batch, width, rows = self.padded_sizes(call)
-        safe = safe_tables(call, inputs, batch, width)
+        safe = safe_tables(call, inputs, batch, width, self.most_keys(call))
         query = folded_query(call, inputs, rows)
         try:
             out = self.attend(call, inputs, *query, safe)
@@ -98,16 +110,10 @@ class LibraryBackend(AttentionBackend):
             raise
         except Exception as error:
             raise BuildError(f"{type(error).__name__}: {error}") from error
-        return paged_attention(call, inputs, _finishing_plan(call), out, safe.suspects)
+        return paged_attention(call, inputs, launch_plan, out, safe.suspects)
 
     def workspace_bytes(self, call: AttentionCall) -> int:
         batch, width, rows = self.padded_sizes(call)
         query_and_result = 2 * rows * call.heads * call.head_dim * 2
-        ours = batch * (width + 16) * 4 + query_and_result + plan.workspace_bytes(call, 1)
+        ours = batch * (width + 16) * 4 + query_and_result + super().workspace_bytes(call)
         return ours + self.library_bytes(call) + _SMALL_ALLOCATIONS
-
-
-def _finishing_plan(call: AttentionCall) -> plan.DecodePlan:
-    """One tiling for all sizes, as it seldom has keys to read."""
-    tiling = dataclasses.replace(plan.paged_tilings(call)[0], stages=2)
-    return plan.DecodePlan(tiling, plan.paged_row_tiles(call, tiling.rows), 1)

@@ -12,7 +12,7 @@ from fa_kernels.backends.base import PlannedBackend, unsupported_query
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.target import Target
 
-# On an H200 the 8-bit route, prologue included, draws level with 16 bits at 2048 tokens.
+# From here on, measured on an H200, the 8-bit route is faster than 16 bits, prologue included.
 _SHORTEST_8_BIT_PREFILL = 3072
 
 
@@ -47,7 +47,7 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
     return None
 
 
-def unprofitable_8_bits(call: AttentionCall) -> str | None:
+def unprofitable_8_bits(call: AttentionCall, shortest: int) -> str | None:
     """Whether bringing dense K and V to 8 bits first costs more than it saves."""
     if not call.quantizes_keys:
         return None
@@ -55,7 +55,7 @@ def unprofitable_8_bits(call: AttentionCall) -> str | None:
         return "decode is bound by reading its 16-bit K and V"
     if call.head_dim > 128 or call.value_dim > 128:
         return "above head size 128, the 8-bit kernel is slower"
-    if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < _SHORTEST_8_BIT_PREFILL:
+    if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < shortest:
         return "the sequence is too short to repay quantizing Q, K and V"
     return None
 
@@ -67,7 +67,7 @@ class TritonBackend(PlannedBackend):
         return unsupported_by_gpu_kernels(call) or unsupported_query(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:
-        return unprofitable_8_bits(call)
+        return unprofitable_8_bits(call, _SHORTEST_8_BIT_PREFILL)
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool

@@ -43,6 +43,11 @@ class TrtllmBackend(LibraryBackend):
             return "trtllm-gen's context kernel needs a query of the cache's dtype"
         return missing_package("flashinfer", "flashinfer-python", (0, 6, 13))
 
+    def most_keys(self, call: AttentionCall) -> int | None:
+        """On Hopper, XQA sums in the FP8 MMA's short accumulator, which truncates."""
+        is_hopper = call.target is not None and call.target.capability == 90
+        return 4096 if is_hopper and call.has_fp8_cache else None
+
     def library_bytes(self, call: AttentionCall) -> int:
         return (32 if _is_xqa(call) else 256) << 20
 

@@ -3,12 +3,15 @@
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // True in one lane of a converged warp, and always the same one.
 INLINE bool is_leader() {
   int elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -16,7 +19,8 @@ struct Barrier {
   u64 state;
 
   INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals));
   }
 
   INLINE void arrive() {
@@ -30,27 +34,31 @@ struct Barrier {
 
   // The phase also waits for the copy.
   INLINE void copy(void* target, const void* source, int bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%2], [%3], %1, [%0];"
-                 ::"r"(shared_address(this)), "r"(bytes), "r"(shared_address(target)), "l"(source)
-                 : "memory");
+    asm volatile(
+        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%2], [%3], %1, [%0];" ::"r"(shared_address(this)),
+        "r"(bytes), "r"(shared_address(target)), "l"(source)
+        : "memory");
   }
 
   // The same for rows of a 4-D tensor. Rows outside it arrive as zeros.
   INLINE void copy(void* target, const TensorMap& map, int i, int j, int row, int bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
-                 "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%2], [%3, {%4, %5, %6, %7}], [%0];"
-                 ::"r"(shared_address(this)), "r"(bytes), "r"(shared_address(target)), "l"(&map),
-                   "r"(0), "r"(row), "r"(j), "r"(i) : "memory");
+    asm volatile(
+        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%2], [%3, {%4, %5, %6, %7}], [%0];" ::"r"(shared_address(this)),
+        "r"(bytes), "r"(shared_address(target)), "l"(&map), "r"(0), "r"(row), "r"(j), "r"(i)
+        : "memory");
   }
 
   // Waits for the end of a phase with this parity. Phase -1 counts as ended.
   INLINE void wait(u32 phase) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 " @!done bra again; }"
-                 ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        " @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
   }
 };
 
@@ -67,11 +75,12 @@ template <int SIZE> struct Ring {
   // Whether use n can be read yet. If so, `words` are the first 8 bytes of `source`.
   INLINE bool peek(u32 n, const void* source, int2& words) {
     int is_ready;
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%3], %4;"
-                 " ld.volatile.shared.v2.b32 {%1, %2}, [%5]; selp.b32 %0, 1, 0, done; }"
-                 : "=r"(is_ready), "=r"(words.x), "=r"(words.y)
-                 : "r"(shared_address(&full[n % SIZE])), "r"(n / SIZE & 1), "r"(shared_address(source))
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%3], %4;"
+        " ld.volatile.shared.v2.b32 {%1, %2}, [%5]; selp.b32 %0, 1, 0, done; }"
+        : "=r"(is_ready), "=r"(words.x), "=r"(words.y)
+        : "r"(shared_address(&full[n % SIZE])), "r"(n / SIZE & 1), "r"(shared_address(source))
+        : "memory");
     return is_ready;
   }
   INLINE void read(u32 n) { empty[n % SIZE].arrive_as_warp(); }
@@ -105,7 +114,8 @@ template <int PENDING> INLINE void mma_wait() {
 
 // Keeps the compiler from moving a use of these registers across an MMA's wait.
 template <class T, int N> INLINE void pin(T (&registers)[N]) {
-  UNROLL for (T& x : registers) {
+  UNROLL
+  for (T& x : registers) {
     if constexpr (same<T, float>) asm volatile("" : "+f"(x)::"memory");
     else asm volatile("" : "+r"(x)::"memory");
   }
@@ -113,49 +123,57 @@ template <class T, int N> INLINE void pin(T (&registers)[N]) {
 
 // Keeps ptxas from moving later work ahead of an MMA, by a loop that `always` leaves at once.
 INLINE void keep_order(bool always) {
-  asm volatile("{ .reg .pred leaves; setp.ne.b32 leaves, %0, 0;"
-               " again: @leaves bra.uni done; nanosleep.u32 1; bra.uni again; done: }"
-               ::"r"(int(always)) : "memory");
+  asm volatile(
+      "{ .reg .pred leaves; setp.ne.b32 leaves, %0, 0;"
+      " again: @leaves bra.uni done; nanosleep.u32 1; bra.uni again; done: }" ::"r"(int(always))
+      : "memory");
 }
 
 #define OPERANDS_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
-#define OPERANDS_16(kind, d, i) \
+#define OPERANDS_16(kind, d, i)                                                   \
   OPERANDS_4(kind, d, i), OPERANDS_4(kind, d, i + 4), OPERANDS_4(kind, d, i + 8), \
-  OPERANDS_4(kind, d, i + 12)
+      OPERANDS_4(kind, d, i + 12)
 #define OPERANDS_32(kind, d, i) OPERANDS_16(kind, d, i), OPERANDS_16(kind, d, i + 16)
-#define FIRST_36 \
+#define FIRST_36                                                                              \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
   " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35"
-#define FIRST_64 \
-  FIRST_36 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
-  " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_64                                                                          \
+  FIRST_36                                                                                \
+      ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
+      " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
 INLINE void mma(float (&d)[64], u64 a, u64 b, bool adds) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
-               " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-               " {" FIRST_64 "}, %64, %65, adds, 1, 1; }"
-               : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32) : "l"(a), "l"(b), "r"(int(adds)));
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+      " {" FIRST_64 "}, %64, %65, adds, 1, 1; }"
+      : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32)
+      : "l"(a), "l"(b), "r"(int(adds)));
 }
 
 INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
-               " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}, %64, %65, adds; }"
-               : OPERANDS_32("+r", d, 0), OPERANDS_32("+r", d, 32) : "l"(a), "l"(b), "r"(int(adds)));
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}, %64, %65, adds; }"
+      : OPERANDS_32("+r", d, 0), OPERANDS_32("+r", d, 32)
+      : "l"(a), "l"(b), "r"(int(adds)));
 }
 
 INLINE void mma(float (&d)[68], const u32* a, u64 b, bool adds) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %73, 0;"
-               " wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3"
-               " {" FIRST_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, adds, 1, 1; }"
-               : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32), OPERANDS_4("+f", d, 64)
-               : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.b32 adds, %73, 0;"
+      " wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3"
+      " {" FIRST_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, adds, 1, 1; }"
+      : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32), OPERANDS_4("+f", d, 64)
+      : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
 }
 
 INLINE void mma(float (&d)[36], const u32* a, u64 b, bool adds) {
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %41, 0;"
-               " wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3"
-               " {" FIRST_36 "}, {%36, %37, %38, %39}, %40, adds, 1, 1; }"
-               : OPERANDS_32("+f", d, 0), OPERANDS_4("+f", d, 32)
-               : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.b32 adds, %41, 0;"
+      " wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3"
+      " {" FIRST_36 "}, {%36, %37, %38, %39}, %40, adds, 1, 1; }"
+      : OPERANDS_32("+f", d, 0), OPERANDS_4("+f", d, 32)
+      : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
 }

@@ -16,7 +16,6 @@ from fa_kernels.triton.merge import PagedResults, scheme_within_head
 
 _DECODE_QUANT_GROUPS = (8, 16, 32, 64, 128, 256)
 _PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
-TUNE = {"EARLY": False}
 
 
 def paged_attention(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> AttentionOutputs:
@@ -70,7 +69,6 @@ def _prefill(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> Atte
         "SOFTCAP": call.paging.softcap is not None,
         "RUN": run,
         "SINKS": inputs.sinks is not None,
-        **TUNE,
     }
     unit = inputs.cu_seqlens_q.element_size()
     launch(

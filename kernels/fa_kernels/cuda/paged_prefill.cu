@@ -62,7 +62,11 @@ INLINE Place place_of(const Params& p, u32 item) {
   }
   const int begin = query_edge(p, low), count = query_edge(p, low + 1) - begin;
   const int first_row = (row_tile - (begin * GROUP / ROWS + low)) * ROWS;
-  return {low, int(item % KV_HEADS), begin, first_row, min(count * GROUP - first_row, ROWS),
+  return {low,
+          int(item % KV_HEADS),
+          begin,
+          first_row,
+          min(count * GROUP - first_row, ROWS),
           (low < p.batch ? sequence_length(p, low) : 0) - count};
 }
 
@@ -71,10 +75,15 @@ INLINE int end_of_keys(const Place& place, int row) {
 }
 
 INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u32 n) {
-  const auto token = [&](int row) { return i64(place.first_token + (place.first_row + row) / GROUP); };
-  const auto head = [&](int row) { return place.kv_head * GROUP + (place.first_row + row) % GROUP; };
+  const auto token = [&](int row) {
+    return i64(place.first_token + (place.first_row + row) / GROUP);
+  };
+  const auto head = [&](int row) {
+    return place.kv_head * GROUP + (place.first_row + row) % GROUP;
+  };
   const auto query = [&](int row) {
-    return row < place.rows ? p.q + token(row) * p.q_strides[0] + head(row) * p.q_strides[1] : nullptr;
+    return row < place.rows ? p.q + token(row) * p.q_strides[0] + head(row) * p.q_strides[1]
+                            : nullptr;
   };
   const int own = threadIdx.x;
   if (own < place.rows) prefetch(query(own)), prefetch(query(own) + DIM - 1);
@@ -86,8 +95,11 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   if (own < DIM) item.v_scale[own] = read_or(p.v_scale, place.kv_head * p.head_strides[2], 1.0f);
   item.channels = DIM;
 
-  const float factor = p.scale * LOG2E * read_or(p.k_scale, place.kv_head * p.head_strides[1], 1.0f);
-  const auto given = [&](int row) { return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr; };
+  const float factor =
+      p.scale * LOG2E * read_or(p.k_scale, place.kv_head * p.head_strides[1], 1.0f);
+  const auto given = [&](int row) {
+    return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr;
+  };
   store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query, given);
   fence_for_mma();
   stream.items.written(n);
@@ -103,29 +115,35 @@ struct Transposer {
 
   INLINE explicit Transposer(const u8* raw) {
     source = shared_address(raw) + swizzled<DIM, KEYS>(threadIdx.x, 0);
-    UNROLL for (int chunk = 0; chunk < AHEAD; chunk++) load(chunk);
+    UNROLL
+    for (int chunk = 0; chunk < AHEAD; chunk++) load(chunk);
   }
 
   INLINE void load(int chunk) {
-    u32 (&x)[4] = words[chunk % AHEAD];
+    u32(&x)[4] = words[chunk % AHEAD];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(source ^ 16 * chunk) : "memory");
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(source ^ 16 * chunk)
+                 : "memory");
   }
 
   INLINE void finish(u8* tile) {
-    const u32 target = shared_address(tile) + swizzled<KEYS, DIM>(threadIdx.x % 16, threadIdx.x / 16);
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      const u32 (&x)[4] = words[chunk % AHEAD];
+    const u32 target =
+        shared_address(tile) + swizzled<KEYS, DIM>(threadIdx.x % 16, threadIdx.x / 16);
+    UNROLL
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      const u32(&x)[4] = words[chunk % AHEAD];
       const u32 sorted[4] = {__byte_perm(x[0], x[1], 0x6420), __byte_perm(x[0], x[1], 0x7531),
                              __byte_perm(x[2], x[3], 0x6420), __byte_perm(x[2], x[3], 0x7531)};
       if (chunk + AHEAD < CHUNKS) load(chunk + AHEAD);
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(target + 16 * KEYS * chunk), OPERANDS_4("r", sorted, 0) : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       target + 16 * KEYS * chunk),
+                   OPERANDS_4("r", sorted, 0)
+                   : "memory");
     }
   }
 };
 
-#define STAMP(i) if constexpr (TRACE) { if (blockIdx.x == 0 && threadIdx.x == 0 && n - 40 < 64) ((u32*)p.static_scale)[((n - 40) * 3 + 2) * 8 + i] = clock(); }
 INLINE void produce(const Params& p, Shared& shared) {
   constexpr int RUNS = 32 / RUN;
   Stream& stream = shared.stream;
@@ -133,27 +151,20 @@ INLINE void produce(const Params& p, Shared& shared) {
   u32 n = 0, items = 0, dead_before = 0;
   // `fetch` starts the step's copies, while the values of the step before are on their way here.
   const auto send = [&](auto fetch) {
-    STAMP(0)
     u8* raw = shared.raw_values[(n + 1) % 2];
-    if (EARLY) { stream.steps.wait_to_write(n); fetch(); }
-    shared.raw_arrived[(n + 1) % 2][warp].wait((n + 3) / 2);
-    STAMP(1)
+    shared.raw_arrived[(n + 1) % 2][warp].wait((n + 3) / 2);  // use n - 1, which may be -1
     if (dead_before) {
-      for (int i = 0; i < CHUNKS && dead_before >> lane & 1; i++) ((uint4*)raw)[threadIdx.x * CHUNKS + i] = {};
+      for (int i = 0; i < CHUNKS && dead_before >> lane & 1; i++)
+        ((uint4*)raw)[threadIdx.x * CHUNKS + i] = {};
       __syncwarp();
     }
     Transposer values(raw);
-    STAMP(2)
-    if (!EARLY) stream.steps.wait_to_write(n);
-    STAMP(3)
-    if (!EARLY) fetch();
+    stream.steps.wait_to_write(n);
+    fetch();
     __syncwarp();
-    STAMP(4)
     values.finish(stream.v[n % STAGES]);
-    STAMP(5)
     fence_for_mma();
     stream.steps.written(n);
-    STAMP(6)
     n++;
   };
 
@@ -171,31 +182,40 @@ INLINE void produce(const Params& p, Shared& shared) {
       const int key = base + lane * KEYS + 32 * warp;
       int pages[RUNS];
       u32 dead = ~bits_between(first - key, end - key);
-      UNROLL for (int run = 0; run < RUNS; run++) {
+      UNROLL
+      for (int run = 0; run < RUNS; run++) {
         const u32 keys = bits_between(run * RUN, (run + 1) * RUN);
         const i64 entry = page_of(p, sequence, key + run * RUN, ~dead & keys);
         pages[run] = exists(p, entry) ? int(entry) : -1;
         if (pages[run] < 0) dead |= keys;
       }
-      const u32 masked = __ballot_sync(ALL_LANES, dead || key < end - p.window || key + 32 > all_end);
+      const u32 masked =
+          __ballot_sync(ALL_LANES, dead || key < end - p.window || key + 32 > all_end);
 
       const int tiles = min(max((end - base + KEYS - 1) / KEYS, 1), 32);
       for (int index = 0; index < tiles; index++) {
         const int first_key = base + index * KEYS;
         const u32 own_dead = __shfl_sync(ALL_LANES, dead, index);
         int own_pages[RUNS];
-        UNROLL for (int run = 0; run < RUNS; run++) own_pages[run] = __shfl_sync(ALL_LANES, pages[run], index);
+        UNROLL
+        for (int run = 0; run < RUNS; run++)
+          own_pages[run] = __shfl_sync(ALL_LANES, pages[run], index);
         send([&] {
           if (!is_leader()) return;
-          Barrier &keys_arrived = stream.steps.full[n % STAGES], &raw_arrived = shared.raw_arrived[n % 2][warp];
-          UNROLL for (int run = 0; run < RUNS; run++) {
+          Barrier &keys_arrived = stream.steps.full[n % STAGES],
+                  &raw_arrived = shared.raw_arrived[n % 2][warp];
+          UNROLL
+          for (int run = 0; run < RUNS; run++) {
             const int at = 32 * warp + RUN * run, row = u32(first_key + at) % PAGE;
-            raw_arrived.copy(shared.raw_values[n % 2] + at * DIM, p.v, own_pages[run], place.kv_head, row, RUN * DIM);
-            keys_arrived.copy(stream.k[n % STAGES] + at * DIM, p.k, own_pages[run], place.kv_head, row, RUN * DIM);
+            raw_arrived.copy(shared.raw_values[n % 2] + at * DIM, p.v, own_pages[run],
+                             place.kv_head, row, RUN * DIM);
+            keys_arrived.copy(stream.k[n % STAGES] + at * DIM, p.k, own_pages[run], place.kv_head,
+                              row, RUN * DIM);
           }
           raw_arrived.arrive();
           Step& step = stream.step[n % STAGES];
-          ((u8*)&step.flags)[warp] = (first_key == start ? STARTS_ITEM : 0) | (masked >> index & 1 ? u8(MASKED) : 0);
+          ((u8*)&step.flags)[warp] =
+              (first_key == start ? STARTS_ITEM : 0) | (masked >> index & 1 ? u8(MASKED) : 0);
           step.hidden[warp] = own_dead, step.first_key = first_key, step.k_scale = 1.0f;
         });
         dead_before = own_dead;
@@ -205,18 +225,19 @@ INLINE void produce(const Params& p, Shared& shared) {
   send([&] { ((u8*)&stream.step[n % STAGES].flags)[warp] = ENDS_STREAM; });
 }
 
-extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
-void paged_prefill_kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(
+    PRODUCER_THREADS + 32 * CONSUMER_WARPS,
+    1) void paged_prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < 8) shared.raw_arrived[threadIdx.x / 4][threadIdx.x % 4].init(1);
   shared.stream.init(PRODUCER_THREADS / 32, PRODUCER_THREADS / 32);
   if (threadIdx.x < PRODUCER_THREADS) {
-    BECOME_PRODUCER();
+    become_producer();
     produce(p, shared);
   } else {
-    BECOME_CONSUMER();
+    become_consumer();
     consume(shared.stream, {p.out, p.out_scales, p.static_scale}, {}, p.softcap);
   }
 }

@@ -44,7 +44,8 @@ INLINE Place place_of(const Params& p, u32 item) {
   const u32 per_section = p.section * PER_KV_HEAD * row_tiles(p);
   const u32 first = item / per_section * p.section, left = p.flat_kv_heads - first;
   const u32 per_row_tile = min(u32(p.section), left) * PER_KV_HEAD;
-  const u32 position = item % per_section / per_row_tile, within = item % per_section % per_row_tile;
+  const u32 position = item % per_section / per_row_tile,
+            within = item % per_section % per_row_tile;
   const u32 row_tile = (left - 1) / p.section % 2 ? position : row_tiles(p) - 1 - position;
   const int flat_kv_head = first + within / PER_KV_HEAD;
   const int head = flat_kv_head % KV_HEADS * GROUP + within % GROUP;
@@ -80,30 +81,34 @@ INLINE void produce_items(const Params& p, Stream& stream) {
     for (int row = thread; row < ROWS; row += THREADS) {
       const i64 query = min(place.first_row + row, p.q_len - 1);
       item.range[row] = key_range(p, place, row);
-      item.out[row] = row >= rows ? -1 : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
-                                         query * p.out_strides[2] + place.first_channel;
+      item.out[row] = row >= rows ? -1
+                                  : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
+                                        query * p.out_strides[2] + place.first_channel;
       if (DENSE_MASK) {
         item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
                          query * p.mask_strides[2];
       }
       if (row < V_TILE) {
-        item.v_scale[row] = p.v_scales[i64(place.flat_kv_head) * V_PADDED + place.first_channel + row];
+        item.v_scale[row] =
+            p.v_scales[i64(place.flat_kv_head) * V_PADDED + place.first_channel + row];
       }
     }
     item.channels = V_DIM - place.first_channel;
     const auto query = [&](int row) { return row < rows ? q + row * p.q_strides[2] : nullptr; };
-    store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query, [](int) { return nullptr; });
+    store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query,
+                               [](int) { return nullptr; });
     fence_for_mma();
     stream.items.written(n);
   }
 }
 
 // Asks a mask's summaries, whose format is in reference/mask.py, about a tile of an item.
-INLINE void consult_summary(const Params& p, const Place& place, int tile, bool& live, bool& clear) {
+INLINE void consult_summary(const Params& p, const Place& place, int tile, bool& live,
+                            bool& clear) {
   bool any_live = false;
   for (int row = place.first_row; row < min(place.first_row + ROWS, p.q_len); row += SUMMARY_ROWS) {
-    const int* summary = p.summary + place.batch * p.summary_strides[0] +
-                         row / SUMMARY_ROWS * p.summary_strides[1];
+    const int* summary =
+        p.summary + place.batch * p.summary_strides[0] + row / SUMMARY_ROWS * p.summary_strides[1];
     any_live |= summary[3 + tile] > summary[2 + tile];
     clear &= tile >= summary[0] && tile < summary[1];
   }
@@ -153,14 +158,15 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
         const bool masked = !(clear_tiles >> index & 1);
         u32 hidden = 0;
         if (masked && p.seen) {
-          UNROLL for (int word = 0; word < KEYS / 32; word++) {
+          UNROLL
+          for (int word = 0; word < KEYS / 32; word++) {
             const int key = min(tile * KEYS + 32 * word + lane, p.kv_len - 1);
             const u32 bits = __ballot_sync(ALL_LANES, !p.seen[place.batch * p.seen_stride + key]);
             if (lane == word) hidden = bits;
           }
         }
-        send(p.k + (first_tile + tile) * (KEYS * PADDED), starts | (masked ? MASKED : 0), tile * KEYS,
-             __shfl_sync(ALL_LANES, k_scale, index), hidden);
+        send(p.k + (first_tile + tile) * (KEYS * PADDED), starts | (masked ? MASKED : 0),
+             tile * KEYS, __shfl_sync(ALL_LANES, k_scale, index), hidden);
         values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
         starts = 0;
       }
@@ -173,18 +179,18 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
   send(nullptr, ENDS_STREAM, 0, 1.0f, 0);
 }
 
-extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS, 1)
-void prefill_kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS,
+                                        1) void prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 shared[];
   static_assert(sizeof(Stream) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
   stream.init(QUERY_WARPS, 1);
   if (threadIdx.x < PRODUCER_THREADS) {
-    BECOME_PRODUCER();
+    become_producer();
     if (threadIdx.x < 32) produce_steps(p, stream);
     else produce_items(p, stream);
   } else {
-    BECOME_CONSUMER();
+    become_consumer();
     consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, 0.0f);
   }
 }

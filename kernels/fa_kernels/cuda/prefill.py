@@ -18,14 +18,6 @@ from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
 THREADS = 384
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
 QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
-TUNE = {
-    "TRACE": False,
-    "PART": 4,
-    "FENCE": True,
-    "PACK": 0,
-    "INT_MAX3": True,
-    "CONSUMER_REGISTERS": 232,
-}
 
 
 def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[str, Any]:
@@ -48,7 +40,6 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
         "DENSE_MASK": call.mask_kind == "bool",
         "SOFTCAP": False,
         "SINKS": False,
-        **TUNE,
     }
 
 

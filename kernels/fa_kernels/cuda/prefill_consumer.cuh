@@ -1,8 +1,9 @@
 // The consumers of a prefill block: both MMAs, the softmax between them, and the output.
 //
-// The two warpgroups take turns on the tensor cores, so one's softmax hides behind the other's
-// MMAs. The stream has no gap between items: an item's last P x V runs beside the next one's
-// first Q x K.
+// In a step, a warpgroup makes the last tile's weights 32 keys at a time, and starts P x V on each
+// part while it makes the next. Then it starts Q x K, and meanwhile adds that product to its sums.
+// The other warpgroup's MMAs fill the time that it needs for the rows' maxima. The stream has no
+// gap between items: an item's last P x V is followed by the next one's first Q x K.
 //
 // Hopper's FP8 MMA keeps only about 14 bits in its accumulator. So each tile's P x V starts from
 // zero, and joins the fp32 sum through the multiply-add that rescales it anyway. That also lets
@@ -15,7 +16,7 @@
 // A thread is (g, t) = (lane / 4, lane % 4). It holds rows g and g + 8 of its warp's 16, and
 // columns 2t and 2t + 1 of each 8.
 //
-// Constants: Out, SOFTCAP, SINKS, DENSE_MASK, FENCES, and those of quant_steps.cuh.
+// Constants: Out, SOFTCAP, SINKS, DENSE_MASK, V_DIM, and those of quant_steps.cuh.
 #pragma once
 
 #include "prefill_stream.cuh"
@@ -40,27 +41,33 @@ struct DenseMask {
   i64 key_stride;
 };
 
-template <class T> struct ScoreOf { using type = float; };
-template <> struct ScoreOf<s8> { using type = int; };
+template <class T> struct ScoreOf {
+  using type = float;
+};
+template <> struct ScoreOf<s8> {
+  using type = int;
+};
 
 INLINE u32 weight_codes(float a, float b, float c, float d) {
   u32 even, odd;
   asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(c), "f"(a));
   asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(d), "f"(b));
-  if (PACK == 1) asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(even) : "r"(odd), "r"(gridDim.y * 256));
-  else even = __byte_perm(even, odd, 0x6240);
-  return even;
+  return __byte_perm(even, odd, 0x6240);
 }
 
 INLINE void hide_keys(float (&logits)[64], const Item& item, const Step& step, int row,
                       DenseMask mask) {
   const int column = threadIdx.x % 4 * 2, key = step.first_key + column;
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const int2 range = item.range[row + 8 * r];
-    UNROLL for (int word = 0; word < 4; word++) {
+    UNROLL
+    for (int word = 0; word < 4; word++) {
       const int base = key + 32 * word;  // the key of bit 0
-      const u32 seen = bits_between(range.x - base, range.y - base) & ~(step.hidden[word] >> column);
-      UNROLL for (int i = 0; i < 8; i++) {
+      const u32 seen =
+          bits_between(range.x - base, range.y - base) & ~(step.hidden[word] >> column);
+      UNROLL
+      for (int i = 0; i < 8; i++) {
         const int bit = i / 2 * 8 + i % 2;
         bool visible = seen >> bit & 1;
         if (DENSE_MASK && visible) {
@@ -74,12 +81,14 @@ INLINE void hide_keys(float (&logits)[64], const Item& item, const Step& step, i
 }
 
 INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
-                       const float (&sums)[SUMS], const float (&total)[2], const float (&anchor)[2]) {
+                       const float (&sums)[SUMS], const float (&total)[2],
+                       const float (&anchor)[2]) {
   // A dynamic scale covers RUNS runs of 16 channels, of which a thread holds 4 each.
   constexpr int RUNS = QUANT && !QUANT_STATIC ? QUANT_GROUP / 16 : 1;
   const int column = threadIdx.x % 4 * 4;
   const float given = QUANT && QUANT_STATIC ? __ldg(epilogue.static_scale) : 0.0f;
-  UNROLL for (int r = 0; r < 2; r++) {
+  UNROLL
+  for (int r = 0; r < 2; r++) {
     const i64 offset = item.out[row + 8 * r];
     const auto exists = [&](int channel) {
       return offset >= 0 && (V_DIM % V_TILE == 0 || channel < item.channels);
@@ -88,11 +97,14 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
     if (SINKS && whole != 0.0f) whole += TOP_WEIGHT * fast_exp2(item.sink[row + 8 * r] - anchor[r]);
     const float inverse = __fdividef(1.0f, whole);
     if (offset < 0 && (!QUANT || QUANT_STATIC)) continue;  // a dynamic scale needs all lanes
-    UNROLL for (int start = 0; start < V_TILE / 16; start += RUNS) {
+    UNROLL
+    for (int start = 0; start < V_TILE / 16; start += RUNS) {
       float x[4 * RUNS];
-      UNROLL for (int run = 0; run < RUNS; run++) {
+      UNROLL
+      for (int run = 0; run < RUNS; run++) {
         const auto v_scale = *(const Vector<float, 4>*)&item.v_scale[16 * (start + run) + column];
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
           const float sum = sums[8 * (start + run) + i % 2 * 4 + 2 * r + i / 2];
           x[4 * run + i] = whole == 0.0f ? 0.0f : sum * inverse * v_scale.at[i];
         }
@@ -103,7 +115,8 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
           epilogue.scales[(offset + 16 * start) / QUANT_GROUP] = scale;
         }
       }
-      UNROLL for (int run = 0; run < RUNS; run++) {
+      UNROLL
+      for (int run = 0; run < RUNS; run++) {
         const int channel = 16 * (start + run) + column;
         if (exists(channel)) store<4>(epilogue.out + offset + channel, x + 4 * run);
       }
@@ -111,22 +124,21 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
   }
 }
 
-#define CSTAMP(i) if constexpr (TRACE) { if (blockIdx.x == 0 && threadIdx.x % 128 == 0 && n - 40 < 64) ((u32*)epilogue.static_scale)[((n - 40) * 3 + warpgroup) * 8 + i] = clock(); }
-
-// The largest of a row's 128 logits, of which this thread holds 32, compared as type T.
-template <class T> INLINE float row_maximum(const float (&logits)[64], int r) {
-  const auto at = [&](int i) { return __builtin_bit_cast(T, logits[i / 2 * 4 + 2 * r + i % 2]); };
-  T early = max(at(0), at(1)), late = max(at(2), at(3));
-  UNROLL for (int i = 4; i < 32; i += 4) {
-    early = max(early, max(at(i), at(i + 1))), late = max(late, max(at(i + 2), at(i + 3)));
+// The largest of a row's 128 logits, of which this thread holds 32.
+INLINE float row_maximum(const float (&logits)[64], int r) {
+  float even = logits[2 * r], odd = logits[2 * r + 1];
+  UNROLL
+  for (int i = 4 + 2 * r; i < 64; i += 4) {
+    even = fmaxf(even, logits[i]), odd = fmaxf(odd, logits[i + 1]);
   }
   // Three shuffles at once take less time than two in turn.
-  const T own = max(early, late);
-  T highest = own;
-  UNROLL for (int lane = 1; lane < 4; lane++) {
-    highest = max(highest, __shfl_xor_sync(ALL_LANES, own, lane));
+  const float own = fmaxf(even, odd);
+  float highest = own;
+  UNROLL
+  for (int lane = 1; lane < 4; lane++) {
+    highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, own, lane));
   }
-  return __builtin_bit_cast(float, highest);
+  return highest;
 }
 
 INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float softcap) {
@@ -137,13 +149,11 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
   float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
   float logits[64] = {}, slope[2] = {};
-  bool was_negative = false;
   u32 item = -1;
   int2 header;  // a step's flags and K's scale
   bool has_header = false;
 
   for (u32 n = 0;; n++) {
-    CSTAMP(0)
     const u32 stage = n % STAGES;
     if (!has_header) {
       stream.steps.wait_to_read(n);
@@ -153,43 +163,46 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     const u32 v = shared_address(stream.v[stage]);
     const int flags = __shfl_sync(ALL_LANES, header.x, 0);
     if (flags & STARTS_ITEM) stream.items.wait_to_read(++item);
-    CSTAMP(1)
     u32 weights[16];
     float offset[2];
-    UNROLL for (int r = 0; r < 2; r++) offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
-    UNROLL for (int part = 0; part < 16; part += PART) {
-      UNROLL for (int i = part; i < part + PART; i++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
+    UNROLL
+    for (int key = 0; key < KEYS; key += 32) {
+      UNROLL
+      for (int i = key / 8; i < key / 8 + 4; i++) {
         const int r = i % 2;
-        const auto code = [&](int j) { return fmaf(logits[i / 2 * 8 + 2 * r + j], slope[r], offset[r]); };
+        const float* x = logits + i / 2 * 8 + 2 * r;
+        const auto code = [&](int j) { return fmaf(x[j], slope[r], offset[r]); };
         weights[i] = weight_codes(code(0), code(1), code(4), code(5));
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
-      UNROLL for (int i = part; i < part + PART; i += 4) {
-        mma(product, weights + i, descriptor<KEYS, V_TILE>(v, 8 * i), i > 0);
-      }
-      if (FENCE && part + PART < 16) keep_order(flags >= 0), pin(offset);
+      mma(product, weights + key / 8, descriptor<KEYS, V_TILE>(v, key), key > 0);
+      if (key + 32 < KEYS) keep_order(flags >= 0), pin(offset);
     }
     mma_commit();
     mma_begin();
     typename ScoreOf<Code>::type scores[64];
     const u32 q = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
     const u32 k = shared_address(stream.k[stage]);
-    UNROLL for (int i = 0; i < PADDED; i += 32) {
+    UNROLL
+    for (int i = 0; i < PADDED; i += 32) {
       mma(scores, descriptor<PADDED, ROWS>(q, i), descriptor<PADDED, KEYS>(k, i), i > 0);
     }
     mma_commit();
-    CSTAMP(2)
 
     const Item& rows = stream.item[item % 2];
     float factor[2];
-    UNROLL for (int r = 0; r < 2; r++) factor[r] = rows.factor[row + 8 * r] * __int_as_float(header.y);
+    UNROLL
+    for (int r = 0; r < 2; r++) factor[r] = rows.factor[row + 8 * r] * __int_as_float(header.y);
     mma_wait<1>();
     pin(product), pin(weights);
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = fmaf(sums[i], rescale[i / 2 % 2], product[i]);
-    UNROLL for (int r = 0; r < 2; r++) total[r] = fmaf(total[r], rescale[r], product[SUMS + 2 * r]);
+    UNROLL
+    for (int i = 0; i < SUMS; i++) sums[i] = fmaf(sums[i], rescale[i / 2 % 2], product[i]);
+    UNROLL
+    for (int r = 0; r < 2; r++) total[r] = fmaf(total[r], rescale[r], product[SUMS + 2 * r]);
     pin(factor);
-    CSTAMP(3)
 
     // The branch also keeps ptxas from putting the sums above off until Q x K is done.
     if (flags & (STARTS_ITEM | ENDS_STREAM)) {
@@ -199,19 +212,21 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
         stream.items.read(finished);
       }
       // Not an assignment, for which ptxas would copy all sums at every step.
-      UNROLL for (float& sum : sums) sum = fminf(fabsf(sum), 0.0f);
-      UNROLL for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
+      UNROLL
+      for (float& sum : sums) sum = fminf(fabsf(sum), 0.0f);
+      UNROLL
+      for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
     }
     has_header = stream.steps.peek(n + 1, &stream.step[(n + 1) % STAGES], header);
 
-    CSTAMP(4)
     mma_wait<0>();
-    CSTAMP(5)
     pin(scores);
     if (flags & ENDS_STREAM) return;
-    UNROLL for (int i = 0; i < 64; i++) logits[i] = float(scores[i]);
+    UNROLL
+    for (int i = 0; i < 64; i++) logits[i] = float(scores[i]);
     if (SOFTCAP || flags & MASKED) {
-      UNROLL for (int i = 0; i < 64; i++) {
+      UNROLL
+      for (int i = 0; i < 64; i++) {
         logits[i] *= factor[i / 2 % 2];
         if (SOFTCAP) logits[i] = soft_capped(logits[i], softcap);
       }
@@ -219,27 +234,13 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       if (flags & MASKED) hide_keys(logits, rows, stream.step[stage], row, mask);
     }
     stream.steps.read(n);
-    CSTAMP(6)
 
-    // Integers have a three-way maximum, which is that of the floats unless all are negative.
-    // Where some row's are, the next tile's probably are too.
-    float highest[2];
-    const auto is_negative = [&] {
-      return __any_sync(ALL_LANES, (__float_as_int(highest[0]) | __float_as_int(highest[1])) < 0);
-    };
-    if (INT_MAX3 && !was_negative) {
-      UNROLL for (int r = 0; r < 2; r++) highest[r] = row_maximum<int>(logits, r);
-      was_negative = is_negative();
-    }
-    if (!INT_MAX3 || was_negative) {
-      UNROLL for (int r = 0; r < 2; r++) highest[r] = row_maximum<float>(logits, r);
-      if (INT_MAX3) was_negative = is_negative();
-    }
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
       // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
-      highest[r] = __fmul_ru(highest[r], factor[r]);
-      top[r] = fmaxf(top[r], highest[r]);
-      const float next = fmaxf(highest[r], top[r] - P_REACH);
+      const float highest = __fmul_ru(row_maximum(logits, r), factor[r]);
+      top[r] = fmaxf(top[r], highest);
+      const float next = fmaxf(highest, top[r] - P_REACH);
       rescale[r] = fast_exp2(anchor[r] - next);
       anchor[r] = next;
       slope[r] = factor[r] * (8 * ULP);
@@ -247,6 +248,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   }
 }
 
-// The register file goes to the consumers: 2 * 128 * 232 + 128 * 40 of its 65536.
-#define BECOME_PRODUCER() asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * CONSUMER_REGISTERS))
-#define BECOME_CONSUMER() asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS))
+// Of 512 registers a lane, each consumer warpgroup takes 232, which it needs not to spill.
+INLINE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+INLINE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }

@@ -20,9 +20,9 @@ constexpr int PRODUCER_THREADS = 128, CONSUMER_WARPS = 8;
 struct Item {
   float factor[ROWS];  // from a score of codes to a logit in log2 units, but for K's tile scale
   float sink[ROWS];
-  int2 range[ROWS];    // the keys x <= j < y
-  i64 out[ROWS];       // an offset into the output, or -1
-  i64 mask[ROWS];      // an offset into a dense mask
+  int2 range[ROWS];  // the keys x <= j < y
+  i64 out[ROWS];     // an offset into the output, or -1
+  i64 mask[ROWS];    // an offset into a dense mask
   float v_scale[V_TILE];
   alignas(16) int channels;  // how many of V_TILE exist
 };

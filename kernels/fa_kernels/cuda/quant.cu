@@ -36,7 +36,8 @@ template <class T> struct Words {
     if constexpr (ALIGNED) {
       if (exists) words = *(const decltype(words)*)(row + column);
     } else {
-      UNROLL for (int i = 0; i < ELEMENTS; i++) {
+      UNROLL
+      for (int i = 0; i < ELEMENTS; i++) {
         if (!exists || column + i >= WIDTH) continue;
         const T value = row[(column + i) * stride];
         if constexpr (same<T, float>) words.at[i] = __float_as_uint(value);
@@ -55,7 +56,8 @@ template <class T> INLINE void store_vector(T* row, int column, const float* val
   if constexpr (ALIGNED) {
     store<ELEMENTS>(row + column, values);
   } else {
-    UNROLL for (int i = 0; i < ELEMENTS; i++) {
+    UNROLL
+    for (int i = 0; i < ELEMENTS; i++) {
       if (column + i < WIDTH) row[column + i] = from_float<T>(values[i]);
     }
   }
@@ -63,7 +65,8 @@ template <class T> INLINE void store_vector(T* row, int column, const float* val
 
 // Over each COUNT neighbouring threads, which are part of a warp or the whole block. Every call
 // in a kernel needs its own `slot`.
-template <int COUNT, class Combine> INLINE float across_threads(float x, Combine combine, int slot) {
+template <int COUNT, class Combine>
+INLINE float across_threads(float x, Combine combine, int slot) {
   x = across_lanes<1, (COUNT < 32 ? COUNT : 32)>(x, combine);
   if constexpr (COUNT > 32) {
     __shared__ float by_warp[2][32];
@@ -84,7 +87,8 @@ INLINE float activated(float x) {
 
 INLINE void round_to_model(float (&values)[ELEMENTS]) {
   if constexpr (!same<Model, float>) {
-    UNROLL for (int i = 0; i < ELEMENTS; i += 2) {
+    UNROLL
+    for (int i = 0; i < ELEMENTS; i += 2) {
       const float2 pair = unpack2<Model>(pack2<Model>(values[i], values[i + 1]));
       values[i] = pair.x, values[i + 1] = pair.y;
     }
@@ -100,7 +104,8 @@ struct Share {
 
   INLINE Share(const Params& p, i64 block) {
     Words<Model> x[REPEATS], other[REPEATS];
-    UNROLL for (int r = 0; r < REPEATS; r++) {
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
       const u64 run = block * (THREADS / LANES) + threadIdx.x / LANES;
       const u64 vector = (run * REPEATS + r) * LANES + threadIdx.x % LANES;
       constexpr bool RUN_IS_ROW = ROW_VECTORS == LANES * REPEATS;
@@ -108,31 +113,41 @@ struct Share {
       column[r] = (RUN_IS_ROW ? r * LANES + threadIdx.x % LANES : vector % ROW_VECTORS) * ELEMENTS;
       exists[r] = row[r] < p.rows && column[r] < WIDTH;
       x[r].load(p.x + row[r] * p.x_strides[0], column[r], p.x_strides[1], exists[r]);
-      if (HAS_OTHER) other[r].load(p.other + row[r] * p.other_strides[0], column[r], p.other_strides[1], exists[r]);
+      if (HAS_OTHER)
+        other[r].load(p.other + row[r] * p.other_strides[0], column[r], p.other_strides[1],
+                      exists[r]);
     }
-    UNROLL for (int r = 0; r < REPEATS; r++) {
-      UNROLL for (int i = 0; i < ELEMENTS; i++) {
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
+      UNROLL
+      for (int i = 0; i < ELEMENTS; i++) {
         float& value = values[r][i] = PRODUCER > RMS_NORM ? activated(x[r][i]) : x[r][i];
         if (HAS_OTHER) value = PRODUCER == RMS_NORM ? value + other[r][i] : value * other[r][i];
       }
     }
     if (PRODUCER == RMS_NORM) normalize(p);
-    UNROLL for (int r = 0; r < REPEATS && ROUNDS; r++) round_to_model(values[r]);
+    UNROLL
+    for (int r = 0; r < REPEATS && ROUNDS; r++) round_to_model(values[r]);
   }
 
   INLINE void normalize(const Params& p) {
     Words<Weight> weight[REPEATS];
     float squares = 0.0f;
-    UNROLL for (int r = 0; r < REPEATS; r++) {
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
       if (HAS_WEIGHT) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
       if (HAS_OTHER) round_to_model(values[r]);
-      if (HAS_OTHER && !FINDS_AMAX && exists[r]) store_vector(p.total + row[r] * WIDTH, column[r], values[r]);
-      UNROLL for (float value : values[r]) squares = fmaf(value, value, squares);
+      if (HAS_OTHER && !FINDS_AMAX && exists[r])
+        store_vector(p.total + row[r] * WIDTH, column[r], values[r]);
+      UNROLL
+      for (float value : values[r]) squares = fmaf(value, value, squares);
     }
     const float mean = across_threads<LANES>(squares, Sum(), 0) * (1.0f / WIDTH);
     const float factor = row[0] < p.rows ? rsqrtf(mean + p.eps) : 0.0f;
-    UNROLL for (int r = 0; r < REPEATS; r++) {
-      UNROLL for (int i = 0; i < ELEMENTS; i++) {
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
+      UNROLL
+      for (int i = 0; i < ELEMENTS; i++) {
         values[r][i] *= factor;
         if (HAS_WEIGHT) values[r][i] *= WEIGHT_OFFSET ? weight[r][i] + WEIGHT_OFFSET : weight[r][i];
       }
@@ -141,8 +156,10 @@ struct Share {
 
   INLINE float amax(int first = 0, int end = REPEATS) const {
     float largest = 0.0f;
-    UNROLL for (int r = first; r < end; r++) {
-      UNROLL for (float value : values[r]) largest = max_nan(largest, fabsf(value));
+    UNROLL
+    for (int r = first; r < end; r++) {
+      UNROLL
+      for (float value : values[r]) largest = max_nan(largest, fabsf(value));
     }
     return largest;
   }
@@ -151,7 +168,8 @@ struct Share {
 INLINE void find_amax(const Params& p) {
   const i64 first = i64(blockIdx.x / p.partials_a_scale) * p.blocks_a_scale;
   float amax = 0.0f;
-  for (int block = blockIdx.x % p.partials_a_scale; block < p.blocks_a_scale; block += p.partials_a_scale) {
+  for (int block = blockIdx.x % p.partials_a_scale; block < p.blocks_a_scale;
+       block += p.partials_a_scale) {
     amax = max_nan(amax, Share(p, first + block).amax());
     if (PRODUCER == RMS_NORM) __syncthreads();  // the next block uses the same slot
   }
@@ -159,7 +177,8 @@ INLINE void find_amax(const Params& p) {
   if (threadIdx.x == 0) p.partials[blockIdx.x] = amax;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
+    const __grid_constant__ Params p) {
   wait_for_earlier_kernels();
   if constexpr (FINDS_AMAX) return find_amax(p);
 
@@ -178,7 +197,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(const __grid_
   if (SCOPE == APART && block % p.blocks_a_scale == 0 && threadIdx.x == 0) p.scales[index] = scale;
   if (SCOPE == ROW && share.column[0] == 0 && share.exists[0]) p.scales[share.row[0]] = scale;
 
-  UNROLL for (int r = 0; r < REPEATS; r++) {
+  UNROLL
+  for (int r = 0; r < REPEATS; r++) {
     const i64 start = share.row[r] * WIDTH;
     if (SCOPE == GROUP) {
       amax = across_lanes<1, QUANT_GROUP / ELEMENTS>(share.amax(r, r + 1), MaxNan());
@@ -188,7 +208,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(const __grid_
       }
     }
     const Scaler scaled(scale);
-    UNROLL for (float& value : share.values[r]) value = scaled(value);
+    UNROLL
+    for (float& value : share.values[r]) value = scaled(value);
     if (share.exists[r]) store_vector(p.codes + start, share.column[r], share.values[r]);
   }
 }

@@ -20,14 +20,14 @@ from fa_kernels.quant_call import (
 ELEMENTS = 16  # a thread's neighbours: 32 bytes in and 16 out
 
 _SCOPES = ("given", "group", "row", "apart")
-TUNE = {"repeats": 2, "threads": 128}
 
 
 def _tiling(job: QuantJob) -> dict[str, int]:
     """It depends on no count of rows, so one binary serves them all."""
     vectors = ceil_div(job.width, ELEMENTS)
-    threads = lanes = TUNE["threads"]
-    repeats = TUNE["repeats"]
+    threads, lanes, repeats = 128, 128, 2
+    if job.holds_rows and vectors > 512 and job.producer is None:
+        repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
     if job.holds_rows:
         repeats = max(repeats, ceil_div(vectors, 1024))
         lanes = max(ceil_div(vectors, repeats), job.scheme.group_size // ELEMENTS)

@@ -32,9 +32,11 @@ struct Scaler {
 // LANES neighbouring lanes. Rounding to the model dtype first gives the unfused ops' codes.
 template <int LANES, int N> INLINE float quantize_output(float (&values)[N], float given) {
   float amax = 0.0f;
-  UNROLL for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
+  UNROLL
+  for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
   const float scale = QUANT_STATIC ? given : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
   const Scaler scaled(scale);
-  UNROLL for (float& x : values) x = scaled(x);
+  UNROLL
+  for (float& x : values) x = scaled(x);
   return scale;
 }

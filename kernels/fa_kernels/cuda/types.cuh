@@ -7,11 +7,21 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct e4m3 { u8 bits; };
-struct e5m2 { u8 bits; };
-struct s8 { u8 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+struct s8 {
+  u8 bits;
+};
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -40,7 +50,8 @@ template <class T> INLINE float2 unpack2(u32 word) {
   } else {
     float2 pair;
     asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-        : "=f"(pair.x), "=f"(pair.y) : "r"(word));
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
     return pair;
   }
 }
@@ -99,13 +110,20 @@ INLINE float fast_exp2(float x) {
 
 // Combines the lanes that differ only in the bits FIRST, 2 * FIRST, ... below END.
 template <int FIRST, int END, class T, class Combine> INLINE T across_lanes(T x, Combine combine) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, bit));
+  UNROLL
+  for (int bit = FIRST; bit < END; bit *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, bit));
   return x;
 }
 
-struct Sum { INLINE float operator()(float a, float b) const { return a + b; } };
-struct Max { INLINE float operator()(float a, float b) const { return fmaxf(a, b); } };
-struct MaxNan { INLINE float operator()(float a, float b) const { return max_nan(a, b); } };
+struct Sum {
+  INLINE float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+  INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+struct MaxNan {
+  INLINE float operator()(float a, float b) const { return max_nan(a, b); }
+};
 
 // N values that move in accesses of up to 16 bytes.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -115,17 +133,20 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
 template <int N, class T> INLINE void store(T* target, const float* values) {
   if constexpr (sizeof(T) == 1 && N % 4 == 0) {
     Vector<u32, N / 4> words;
-    UNROLL for (int i = 0; i < N; i += 4) {
+    UNROLL
+    for (int i = 0; i < N; i += 4) {
       words.at[i / 4] = pack4_fp8<T>(values[i], values[i + 1], values[i + 2], values[i + 3]);
     }
     *(decltype(words)*)target = words;
   } else if constexpr (sizeof(T) == 2 && N % 2 == 0) {
     Vector<u32, N / 2> words;
-    UNROLL for (int i = 0; i < N; i += 2) words.at[i / 2] = pack2<T>(values[i], values[i + 1]);
+    UNROLL
+    for (int i = 0; i < N; i += 2) words.at[i / 2] = pack2<T>(values[i], values[i + 1]);
     *(decltype(words)*)target = words;
   } else {
     Vector<T, N> vector;
-    UNROLL for (int i = 0; i < N; i++) vector.at[i] = from_float<T>(values[i]);
+    UNROLL
+    for (int i = 0; i < N; i++) vector.at[i] = from_float<T>(values[i]);
     *(Vector<T, N>*)target = vector;
   }
 }
@@ -143,10 +164,11 @@ INLINE float read_or(const float* values, i64 index, float absent) {
 
 // sum += a x b, for 16 x 16 and 16 x 8 values of the 16-bit type T.
 template <class T> INLINE void warp_mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define WARP_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"        \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])             \
+#define WARP_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
+      ".f32"                                                             \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (same<T, bf16>) WARP_MMA("bf16");
   else WARP_MMA("f16");

@@ -36,14 +36,14 @@ class SafeTables(NamedTuple):
 @triton.jit(
     do_not_specialize=[
         "table_stride", "entry_stride", "lens_stride", "cu_stride", "batch", "tokens",
-        "page_count", "capacity", "window", "safe_width",
+        "page_count", "capacity", "window", "most_keys", "safe_width",
     ],
     do_not_specialize_on_alignment=["tables", "seq_lens", "cu_seqlens"],
 )  # fmt: skip
 def tables_kernel(
     tables, table_stride, entry_stride, seq_lens, lens_stride, cu_seqlens, cu_stride,
     safe_tables, kv_lens, q_lens, q_edges, suspects,
-    batch, tokens, page_count, capacity, window, safe_width, PAGE: tl.constexpr,
+    batch, tokens, page_count, capacity, window, most_keys, safe_width, PAGE: tl.constexpr,
 ):  # fmt: skip
     sequence = tl.program_id(0).to(tl.int64)
     length = tl.load(seq_lens + sequence * lens_stride, mask=sequence < batch, other=0)
@@ -53,6 +53,7 @@ def tables_kernel(
         begin = query_edge(cu_seqlens, cu_stride, tl.minimum(sequence, batch), batch, tokens)
         end = query_edge(cu_seqlens, cu_stride, tl.minimum(sequence + 1, batch), batch, tokens)
     count = tl.maximum(end - begin, 0)
+    length = tl.where(tl.minimum(length, window) > most_keys, 0, length)
     first_page = tl.maximum(length - count + 1 - window, 0) // PAGE
     is_suspect = (length < count).to(tl.int32)
     for start in range(0, safe_width, _ENTRIES):
@@ -96,8 +97,10 @@ def folded_query_kernel(
     tl.store(target, x.to(folded.dtype.element_ty), mask=valid)
 
 
-def safe_tables(call: AttentionCall, inputs: PagedInputs, batch: int, width: int) -> SafeTables:
-    """``batch`` and ``width`` are at least those of the call."""
+def safe_tables(
+    call: AttentionCall, inputs: PagedInputs, batch: int, width: int, most_keys: int | None = None
+) -> SafeTables:
+    """``batch`` and ``width`` are at least the call's. Sequences over ``most_keys`` are left out."""
     assert call.paging is not None and call.kv_len is not None
     tables, seq_lens, cu_seqlens = inputs[3:6]
     shapes = (batch, width), (batch,), (batch,), (batch + 1,), (batch,)
@@ -107,7 +110,8 @@ def safe_tables(call: AttentionCall, inputs: PagedInputs, batch: int, width: int
         tables, *tables.stride(), seq_lens, seq_lens.stride(0),
         cu_seqlens, 0 if cu_seqlens is None else cu_seqlens.stride(0), *safe,
         call.batch, call.paging.tokens, inputs.k_cache.shape[0], call.kv_len,
-        min(call.paging.window or call.kv_len, call.kv_len), width, PAGE=call.paging.page_size,
+        min(call.paging.window or call.kv_len, call.kv_len), most_keys or call.kv_len, width,
+        PAGE=call.paging.page_size,
     )  # fmt: skip
     return safe
 

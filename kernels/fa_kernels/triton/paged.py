@@ -202,8 +202,9 @@ def paged_kernel(
 
     acc = summed_values(acc, v.dtype.element_ty)
     if given is not None:
-        acc = tl.where(is_trusted, tl.load(given, mask=is_given, other=0.0).to(tl.float32), acc)
-        total = tl.where(is_trusted, 1.0, total)
+        is_taken = is_trusted & (split == 0)
+        acc = tl.where(is_taken, tl.load(given, mask=is_given, other=0.0).to(tl.float32), acc)
+        row_max, total = tl.where(is_taken, 0.0, row_max), tl.where(is_taken, 1.0, total)
     if v_scale is not None:
         acc *= tl.load(v_scale + kv_head * head_strides[2]).to(tl.float32)
     if partial_sums is None:
@@ -223,7 +224,7 @@ def paged_attention(
     given: Tensor | None = None,
     suspects: Tensor | None = None,
 ) -> AttentionOutputs:
-    """``given`` is a library's dense result before ``v_scale``, and needs an unsplit plan."""
+    """``given`` is a library's dense result before ``v_scale``."""
     assert call.paging is not None and call.kv_len is not None
     q, k, v, tables, seq_lens, cu_seqlens = inputs[:6]
     by_head = inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.sinks
