@@ -24,9 +24,12 @@ from tqdm import tqdm
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import harness
+from fa_kernels.call import AttentionInputs
 from fa_kernels.ops import ATTENTION
+from fa_kernels.packed import centre_of, pack
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+PROMPT_TOKENS = 64  # which set the centre of an FP8Cache
 # name: (backend, query dtype)
 MODES = {
     "16-bit": ("triton", BF16),
@@ -34,6 +37,7 @@ MODES = {
     "INT8, CUDA": ("cuda", torch.int8),
     "FP8, Triton": ("triton", E4M3),
     "INT8, Triton": ("triton", torch.int8),
+    "FP8Cache": ("triton", E4M3),  # each token attends to it as in a decode step
 }
 
 
@@ -41,7 +45,12 @@ def attend(mode: str, module: Any, *tensors: Any, scaling: float, **_: Any) -> t
     backend, query_dtype = MODES[mode]
     route = {"backend": backend, "query_dtype": query_dtype, "emulate": "sm90"}
     q, k, v = (x.to(BF16) for x in tensors[:3])
-    out, _ = ATTENTION(q, k, v, *[None] * 8, scale=scaling, causal=True, **route)
+    inputs = AttentionInputs(q, k, v)
+    if mode == "FP8Cache":
+        centre = centre_of(k[:, :, :PROMPT_TOKENS])
+        (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
+        inputs = AttentionInputs(q, k, v, k_scale, v_scale, k_centre=centre)
+    out, _ = ATTENTION(*inputs, scale=scaling, causal=True, **route)
     return out.transpose(1, 2).float(), None
 
 

@@ -10,6 +10,7 @@ The variants lead from stock Inductor to fa_fused one step at a time, which spli
     unfused    the unmodified model with only attention rewritten: FP8, or our kernels
     attention  and with the quant after it fused: the output quant
     fa_fused   the unmodified model under fa_fused: the other quants, their producers, and RoPE
+    FP8Cache   and, in decode, with that cache in place of a StaticCache
 
 Each case compiles in a process of its own, side by side, and then they are timed in turn.
 The weights of one layer are several times the L2 cache, so nothing else needs rotating.
@@ -49,6 +50,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "unfused": ("sdpa", ONLY_ATTENTION | {"fuse_output_quant": False}),
     "attention": ("sdpa", ONLY_ATTENTION),
     "fa_fused": ("sdpa", {}),
+    "FP8Cache": ("sdpa", {}),
 }
 # Rounding differences grow through random FP8 layers, between any two variants. A wrong mask or
 # wrong heads give an error near 1.
@@ -94,18 +96,22 @@ def with_attention(model: LlamaModel, implementation: str) -> LlamaModel:
     return twin
 
 
-def make_inputs(model: LlamaModel, case: str) -> tuple[dict[str, Any], Callable[[], None]]:
+def make_inputs(
+    model: LlamaModel, case: str, cache_type: type[StaticCache]
+) -> tuple[dict[str, Any], Callable[[], None]]:
     """The model's arguments, and what resets them. Decode fills the last slot of a full cache."""
+    torch.manual_seed(0)
     phase, size = case.split(":")
     batch, length = map(int, size.split("x"))
     if phase == "prefill":
         tokens = torch.randint(1024, (batch, length), device="cuda")
         return {"input_ids": tokens, "use_cache": False}, lambda: None
-    cache = StaticCache(model.config, max_cache_len=length)
+    cache = cache_type(model.config, max_cache_len=length)
     for layer in range(model.config.num_hidden_layers):
         k, v = torch.randn(2, batch, 8, length - 1, 128, device="cuda", dtype=torch.bfloat16)
         cache.update(k, v, layer)
-    lengths = [layer.cumulative_length for layer in cache.layers]
+    stores = [*cache.layers, *(layer.scales for layer in cache.layers if hasattr(layer, "scales"))]
+    lengths = [store.cumulative_length for store in stores]
     before = [count.clone() for count in lengths]
     tokens = torch.randint(1024, (batch, 1), device="cuda")
     arguments = {"input_ids": tokens, "past_key_values": cache, "use_cache": True}
@@ -152,20 +158,26 @@ def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
 
 def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
     started = time.perf_counter()
+    torch._dynamo.config.recompile_limit = 2 * len(variants)
     model = build_model(layers)
-    arguments, reset = make_inputs(model, case)
+    inputs = functools.cache(functools.partial(make_inputs, model, case))
 
-    def run(compiled: Callable[..., Any]) -> torch.Tensor:
+    def run(compiled: Callable[..., Any], cache_type: type[StaticCache]) -> torch.Tensor:
+        arguments, reset = inputs(cache_type)
         reset()
         return compiled(**arguments).last_hidden_state
 
     steps = {}
     for name in variants:
+        if name == "FP8Cache" and case.startswith("prefill"):
+            continue
         implementation, settings = VARIANTS[name]
         backend = "inductor" if settings is None else fa_fused.backend(strict=True, **settings)
         twin = with_attention(model, implementation)
         compiled = torch.compile(twin, backend=backend, fullgraph=True, dynamic=False)
-        steps[name] = functools.partial(run, compiled)
+        steps[name] = functools.partial(
+            run, compiled, fa_fused.hf.FP8Cache if name == "FP8Cache" else StaticCache
+        )
         steps[name]()
         print(f"{time.perf_counter() - started:4.0f} s: compiled {case} {name}", flush=True)
     torch.cuda.synchronize()
@@ -200,7 +212,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
         rows.append(
             [
                 result["case"],
-                *(f"{us[name]:.0f}" for name in variants),
+                *(f"{us[name]:.0f}" if name in us else "" for name in variants),
                 f"{us['stock'] / us['fa_fused']:.2f}x",
                 f"{launched['stock'] / launched['fa_fused']:.2f}x" if launched else "",
                 f"{peaks['stock'] / 2**20:.1f} / {peaks['fa_fused'] / 2**20:.1f}",

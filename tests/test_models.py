@@ -1,11 +1,13 @@
 """Unmodified transformers models, with torchao's FP8 linears."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fa_fused
-from support import numerics
+from support import numerics, routes
 from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
 
 transformers = pytest.importorskip("transformers")
@@ -149,3 +151,29 @@ def test_generate_under_cuda_graphs():
     eager = model(ours.sequences[:, :-1], attention_mask=padding, position_ids=positions).logits
     error = numerics.relative_error(torch.stack(ours.logits, 1), eager[:, -12:])
     assert error < 3 * numerics.MODEL_DTYPE
+
+
+@pytest.mark.gpu
+@pytest.mark.download
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("query_dtype", [torch.float8_e4m3fn, torch.int8])
+def test_kernels_round_as_reference_does_on_real_activations(backend, query_dtype):
+    """benchmarks/accuracy.py measures through `reference`, and this ties the kernels to that."""
+    name, errors = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+
+    def attend(module, q, k, v, mask, **_):
+        options = {"causal": True, "query_dtype": query_dtype}
+        out = routes.run(backend, q, k, v, **options).out
+        emulated = routes.run("reference", q, k, v, imitates=backend, **options).out
+        errors.append(numerics.relative_error(out, emulated))
+        return out.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("checked", attend)
+    options = {"num_hidden_layers": 2, "attn_implementation": "checked", "dtype": torch.bfloat16}
+    model = transformers.AutoModel.from_pretrained(name, **options).cuda()
+    text = Path(__file__).read_text()
+    model(
+        transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.cuda()
+    )
+    assert len(errors) == 2
+    assert max(errors) < routes.SAME_ROUNDING

@@ -1,5 +1,8 @@
 """A torch.compile backend that fuses attention with FP8 quantization."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fa_fused.compiler import backend, explain
 from fa_fused.fusion_pass import FusionPass
 from fa_fused.paged import append_kv, paged_attention
@@ -8,6 +11,9 @@ from fa_fused.quantize import quantize_fp8
 from fa_fused.report import FusionError, QuantSite, Report, Site
 from fa_fused.warming import Warmup, warmup
 from fa_fused.workspace import workspace_bytes
+
+if TYPE_CHECKING:
+    from fa_fused import hf as hf
 
 __all__ = [
     "CacheFullError",
@@ -26,3 +32,9 @@ __all__ = [
     "warmup",
     "workspace_bytes",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":  # on first use, as it imports transformers
+        return importlib.import_module("fa_fused.hf")
+    raise AttributeError(f"module 'fa_fused' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import fx
 
 from fa_fused import config, marking, torch_private
 from fa_fused.fusion_pass import RecordingPass
-from fa_fused.passes.attention import NEEDS_GRADIENTS, layer_name
+from fa_fused.passes.attention import LEAVES_GRAPH, NEEDS_GRADIENTS, layer_name
 from fa_fused.report import GraphRecord, Report, Site, enforce_strict, log_fallbacks
 
 _OPTION_PREFIX = "fa_fused."
@@ -55,11 +56,15 @@ class Backend:
         else:
             # An earlier pass of the user's may change a call after its marker has described it.
             if not torch_private.has_early_user_pass(patches):
-                marking.mark_sdpa_calls(module)
+                marking.mark_attention(module)
             user_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
             patches[_PASS_SLOT] = RecordingPass(settings, then=user_pass)
         try:
-            compiled = torch_private.compile_with_inductor(module, inputs, patches)
+            if any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
+                patches["joint_graph_constant_folding"] = False  # it drops whatever is on meta
+                compiled = torch_private.compile_without_codegen(module, inputs, patches)
+            else:
+                compiled = torch_private.compile_with_inductor(module, inputs, patches)
         finally:
             records += map(GraphRecord.from_json, torch_private.take_records())
         log_fallbacks([site for record in records for site in record.sites + record.quants])
@@ -91,7 +96,7 @@ def _left_for_training(graph: fx.Graph) -> GraphRecord:
             reason=NEEDS_GRADIENTS,
             fallback=True,
         )
-        for index, node in enumerate(marking.sdpa_calls(graph))
+        for index, node in enumerate(marking.attention_results(graph))
     )
     return GraphRecord(sites, "")
 
@@ -112,6 +117,7 @@ def explain(
 
     def run(*args: Any, **kwargs: Any) -> Report:
         records: list[GraphRecord] = []
+        earlier_breaks = len(torch_private.graph_breaks())
         with torch_private.throwaway_compile() as note_code:
 
             def recording(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -122,7 +128,15 @@ def explain(
 
             output = torch.compile(fn, backend=recording, dynamic=dynamic)(*args, **kwargs)
         sites = [site for record in records for site in record.sites]
+        if breaks := torch_private.graph_breaks()[earlier_breaks:]:
+            sites = [_naming_break(site, max(breaks, key=breaks.count)) for site in sites]
         quants = [quant for record in records for quant in record.quants]
         return Report(output, sites, [record.graph for record in records if record.graph], quants)
 
     return run
+
+
+def _naming_break(site: Site, graph_break: str) -> Site:
+    if LEAVES_GRAPH not in (site.reason or ""):
+        return site
+    return dataclasses.replace(site, reason=f"{site.reason}, which breaks at {graph_break}")

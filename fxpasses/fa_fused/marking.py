@@ -1,5 +1,6 @@
-"""Marks each SDPA call before autograd, while its bool mask and its layer's name are known.
+"""Marks each attention before autograd, while its bool mask and its layer's name are known.
 
+That is a call of SDPA, or the last matmul of one that is written out.
 The call itself stays: a marker takes its output and its arguments. Fusing replaces the marker,
 and the original ops die unused. Leaving a site alone removes the marker, so what remains is the
 graph that stock Inductor would have compiled.
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fa_fused import torch_private
+from fa_fused.match.written_out import find_written_out, look_alikes, marker_arguments
+from fa_kernels.library import define
 from fa_kernels.paged_ops import PAGED_ATTENTION
 
 _SDPA = (
@@ -35,16 +38,31 @@ def _marked_sdpa(
     is_causal: bool,
     scale: float | None,
     layer: str,
+    softcap: float | None,
+    sinks: Tensor | None,
+    has_other_uses: bool,
 ) -> Tensor:
     return _same_layout(out).copy_(out)
 
 
-@_marked_sdpa.register_fake
 def _same_layout(out: Tensor, *_: Any) -> Tensor:
     return out.new_empty_strided(out.shape, out.stride())
 
 
+_marked_sdpa.register_fake(_same_layout)
 MARKER = torch.ops.fa_fused.marked_sdpa.default
+# It hides a softmax from Inductor's patterns, until `remove_barriers`.
+BARRIER = define("barrier(Tensor x) -> Tensor", lambda x: _same_layout(x).copy_(x), _same_layout)
+
+
+def remove_barriers(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=BARRIER):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+
+
+def attention_results(graph: fx.Graph) -> list[fx.Node]:
+    return sorted([*sdpa_calls(graph), *(each.out for each in find_written_out(graph))])
 
 
 def sdpa_calls(graph: fx.Graph) -> list[fx.Node]:
@@ -56,22 +74,36 @@ def needs_gradients(graph: fx.Graph) -> bool:
     return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
 
 
-def mark_sdpa_calls(module: fx.GraphModule) -> None:
+def mark_attention(module: fx.GraphModule) -> None:
     for node in sdpa_calls(module.graph):
         tensors = (n.meta.get("example_value") for n in (node, *node.all_input_nodes))
         # A subclass such as DTensor is matched later, as aten ops on its local tensors.
         if all(torch_private.is_plain_fake(t) for t in tensors if isinstance(t, Tensor)):
-            _mark(node)
+            names = ("query", "key", "value", *_DEFAULTS)
+            given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+            _mark(node, given | {"softcap": None, "sinks": None, "has_other_uses": False})
+    # Last first, as one's result may be the next one's input.
+    found = find_written_out(module.graph)
+    misleading = look_alikes(module.graph, found)
+    for attention in reversed(found):
+        with module.graph.inserting_before(attention.out):
+            given = marker_arguments(attention)
+        _mark(attention.out, given)
+    for node in misleading:
+        _insert_after(node, BARRIER, (node,))
     for node in module.graph.find_nodes(op="call_function", target=PAGED_ATTENTION):
         node.update_kwarg("layer", torch_private.module_path(node))
     module.recompile()
 
 
-def _mark(node: fx.Node) -> None:
-    names = ("query", "key", "value", *_DEFAULTS)
-    given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    arguments = (node, *(given[name] for name in names), torch_private.module_path(node))
+def _mark(node: fx.Node, given: dict[str, Any]) -> None:
+    given = given | {"out": node, "layer": torch_private.module_path(node)}
+    arguments = tuple(given[each.name] for each in torch_private.schema_arguments(MARKER))
+    _insert_after(node, MARKER, arguments)
+
+
+def _insert_after(node: fx.Node, op: Any, arguments: tuple[Any, ...]) -> None:
     with node.graph.inserting_after(node):
-        marker = node.graph.call_function(MARKER, arguments)  # type: ignore[arg-type]
+        marker = node.graph.call_function(op, arguments)
     marker.meta = dict(node.meta)
     node.replace_all_uses_with(marker, delete_user_cb=lambda user: user is not marker)

@@ -12,6 +12,7 @@ from torch import fx
 from fa_fused import torch_private
 from fa_fused.config import Settings
 from fa_fused.graph.builder import Builder
+from fa_fused.marking import remove_barriers
 from fa_fused.passes.attention import fuse_attention
 from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.lowering import lower_quants
@@ -22,6 +23,7 @@ from fa_fused.report import QuantSite, Site, enforce_strict
 
 def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
     """Rewrites ``graph`` in place, and tells what became of each attention and each other quant."""
+    remove_barriers(graph)
     is_inference = not torch_private.is_training_graph(graph)
     quants: list[QuantSite] = []
     if is_inference:

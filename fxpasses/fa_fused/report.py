@@ -84,11 +84,18 @@ class Report:
     quants: list[QuantSite] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
+        targets = sorted({site.emulated_target or "" for site in self.sites} - {""})
+        notes = [
+            f"Planned for {name}, which is not here: run through reference." for name in targets
+        ]
+        return "\n".join([self.tables(), *notes])
+
+    def tables(self) -> str:
         lines = []
         if self.quants:
             counts = collections.Counter(map(_quant_row, self.quants))
             header = ("quants", "scheme", "shared by", "backend", "producer", "reason")
-            lines += [*_table([header, *((str(n), *row) for row, n in counts.items())]), ""]
+            lines += [*table([header, *((str(n), *row) for row, n in counts.items())]), ""]
         if not self.sites:
             return "\n".join([*lines, "fa_fused found no attention in the compiled code."])
         header_row = (
@@ -101,15 +108,13 @@ class Report:
             "prologue",
             "reason",
         )
-        lines += _table([header_row, *map(_row, self.sites)])
+        lines += table([header_row, *map(_row, self.sites)])
         fused = sum(site.fused for site in self.sites)
         lines.append(f"{fused} of {len(self.sites)} attention sites fused.")
-        for target in sorted({site.emulated_target or "" for site in self.sites} - {""}):
-            lines.append(f"Planned for {target}, which is not here: run through reference.")
         return "\n".join(lines)
 
 
-def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+def table(rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

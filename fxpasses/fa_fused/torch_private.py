@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 aten = torch.ops.aten
+scaled_mm = torch._scaled_mm
 FLASH = aten._scaled_dot_product_flash_attention.default
 ATTENTION_OPS = (
     FLASH,
@@ -51,6 +53,38 @@ def compile_with_inductor(
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def compile_without_codegen(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    """Runs Inductor's graph passes, and then interprets the graph. Tensors may be on ``meta``."""
+    from torch._inductor import compile_fx
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+    from torch._inductor.virtualized import V
+
+    def interpret(graph: fx.GraphModule, examples: Any, **_: Any) -> Any:
+        view_to_reshape(graph)
+        with V.set_fake_mode(compile_fx.fake_tensor_prop(graph, examples)):
+            compile_fx._recursive_post_grad_passes(graph, is_inference=True)
+        graph.recompile()
+        run: Any = lambda args: graph(*args)  # noqa: E731
+        run._boxed_call = True
+        return run
+
+    uncached = torch._functorch.config.patch(enable_autograd_cache=False)
+    with torch._inductor.config.patch(patches), uncached:
+        return compile_fx.compile_fx(module, inputs, inner_compile=interpret)  # type: ignore[return-value, arg-type]
+
+
+def graph_breaks() -> list[str]:
+    """Each break that Dynamo has met so far, as one line that says where and why."""
+    breaks = []
+    for found in torch._dynamo.utils.graph_break_reasons:
+        frame = found.user_stack[-1] if found.user_stack else None
+        where = f"{Path(frame.filename).name}:{frame.lineno}" if frame else "an unknown place"
+        breaks.append(f"{where} ({found.reason.strip().splitlines()[0].rstrip('.')})")
+    return breaks
 
 
 def reset_cuda_graphs() -> None:
@@ -98,6 +132,17 @@ def throwaway_compile() -> Iterator[Callable[[], None]]:
 def is_plain_fake(value: Any) -> bool:
     """False for tensor subclasses, nested tensors, and the wrappers of vmap and grad."""
     return type(value) is FakeTensor and not value.is_nested
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Says that a tensor stays where it is, so that a CUDA graph may write to it."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def stored_as(number: float, dtype: torch.dtype) -> float:
+    """``number`` after a trip through ``dtype``, also while tensors are fake."""
+    with unset_fake_temporarily():
+        return torch.tensor(number, dtype=torch.float64).to(dtype).item()
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

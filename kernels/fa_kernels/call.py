@@ -29,8 +29,6 @@ class Paging:
     page_size: int
     tokens: int | None
     window: int | None = None  # it counts the current token
-    softcap: float | None = None
-    has_sinks: bool = False
     is_regular: bool = True  # K and V have the same strides, and rows aligned to 16 bytes
     is_huge: bool = False  # offsets into a cache need more than 31 bits
 
@@ -60,6 +58,9 @@ class AttentionCall:
     bounded: bool = False  # each query sees one range of keys
     mask_kind: MaskKind | None = None
     output_quant: QuantScheme | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+    is_packed: bool = False  # K and V are as `packed` says
     paging: Paging | None = None
 
     @property
@@ -87,6 +88,11 @@ class AttentionCall:
         """Decode gains nothing from an 8-bit P and V, and keeps them in 16 bits."""
         return self.quantizes_keys and not self.is_decode
 
+    @property
+    def centres_keys(self) -> bool:
+        """Only plain softmax is blind to a shift of a whole row of logits."""
+        return self.softcap is None and not self.has_sinks
+
     def resized(self, batch: int | None, tokens: int | None, **changes: Any) -> AttentionCall:
         paging = self.paging and dataclasses.replace(self.paging, tokens=tokens)
         return dataclasses.replace(self, batch=batch, paging=paging, **changes)
@@ -98,7 +104,7 @@ class AttentionInputs(NamedTuple):
     q: Tensor  # [batch, heads, q_len, head_dim]
     k: Tensor  # [batch, kv_heads, kv_len, head_dim]
     v: Tensor  # [batch, kv_heads, kv_len, value_dim]
-    k_scale: Tensor | None = None  # [batch, kv_heads], for an FP8 k
+    k_scale: Tensor | None = None  # [batch, kv_heads] for an FP8 k; if packed [..., kv_len, 1]
     v_scale: Tensor | None = None
     bounds: Tensor | None = None  # int32 [batch, q_len, 2]: a query sees keys first <= j < end
     span: Tensor | None = None  # int32 [batch, 2]: the least first and the greatest end
@@ -106,6 +112,8 @@ class AttentionInputs(NamedTuple):
     tiles: Tensor | None = None  # `summarize_mask` makes these two from the mask
     seen: Tensor | None = None
     out_scale: Tensor | None = None  # one element, for a static output quant
+    sinks: Tensor | None = None  # fp32 [heads]
+    k_centre: Tensor | None = None  # fp32 [batch, kv_heads, 1, head_dim], if packed
 
 
 class PagedInputs(NamedTuple):

@@ -34,9 +34,23 @@ def _attention(
     heads_first: bool = False,
     emulate: str | None = None,
     strict: bool = False,
+    softcap: float | None = None,
 ) -> Sequence[Tensor]:
     """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
-    options = scale, backend, query_dtype, causal, output_quant, heads_first, emulate, strict
+    options = (
+        scale,
+        backend,
+        query_dtype,
+        causal,
+        output_quant,
+        heads_first,
+        emulate,
+        strict,
+        softcap,
+    )
+    if tensors[1].dtype == torch.uint8:  # a packed cache
+        codes = (x.view(torch.float8_e4m3fn) for x in tensors[1:3])
+        tensors = (tensors[0], *codes, *tensors[3:])
     if backend in ("triton", "cuda"):
         return replayed(_plan_and_run, tensors, *options)
     return _plan_and_run(tensors, *options)
@@ -52,6 +66,7 @@ def _plan_and_run(
     heads_first: bool,
     emulate: str | None,
     strict: bool,
+    softcap: float | None,
 ) -> Sequence[Tensor]:
     inputs = AttentionInputs(*tensors)
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
@@ -74,6 +89,9 @@ def _plan_and_run(
         bounded=inputs.bounds is not None,
         mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
         output_quant=QuantScheme.parse(output_quant) if output_quant else None,
+        softcap=softcap,
+        has_sinks=inputs.sinks is not None,
+        is_packed=inputs.k_centre is not None,
     )
     if 0 in (batch, q_len, kv_len):
         return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
@@ -106,10 +124,11 @@ def _summary_shapes(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]
 
 ATTENTION = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
-    " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale, *,"
+    " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale,"
+    " Tensor? sinks, Tensor? k_centre, *,"
     " float scale, str backend, ScalarType query_dtype, bool causal=False,"
     " str? output_quant=None, bool heads_first=False, str? emulate=None,"
-    " bool strict=False) -> (Tensor, Tensor)",
+    " bool strict=False, float? softcap=None) -> (Tensor, Tensor)",
     _attention,
     _attention_shapes,
     only_in_graphs=True,

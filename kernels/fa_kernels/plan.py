@@ -73,6 +73,12 @@ def padded_dim(dim: int) -> int:
     return max(32, power_of_two(dim))
 
 
+def packed_rotation(dim: int) -> int:
+    """The size of the blocks in which a packed cache's K is rotated. Below 16, none is worth it."""
+    block = min(dim & -dim, ROTATION_BLOCK)
+    return block if block >= 16 else 1
+
+
 def _target(call: AttentionCall) -> Target:
     """Off the GPU, the reference and the interpreter follow Hopper's plan."""
     return call.target or NAMED_TARGETS["sm90"]

@@ -85,7 +85,7 @@ def _variants(call: AttentionCall) -> Iterator[tuple[AttentionCall, str]]:
     """The call, then the call with more and more left to the graph around it."""
     yield call, ""
     if call.has_fp8_cache and not call.paging:
-        call = dataclasses.replace(call, kv_dtype=call.dtype)
+        call = dataclasses.replace(call, kv_dtype=call.dtype, is_packed=False)
         yield call, "the cache is dequantized first"
     if call.output_quant:
         yield dataclasses.replace(call, output_quant=None), "the output quant is not fused"

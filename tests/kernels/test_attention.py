@@ -9,6 +9,7 @@ import math
 import pytest
 import torch
 
+from fa_kernels import packed
 from fa_kernels.plan import decode_plan
 from fa_kernels.reference.quant import quantize
 from fa_kernels.scheme import QuantScheme
@@ -148,3 +149,46 @@ def test_torch_kernels(heads_first, quant):
     exact = numerics.exact_attention(*inputs, causal=True).transpose(1, 2).flatten(2)
     error = numerics.relative_error(programs.dequantized(out, scales) if quant else out, exact)
     assert error < (numerics.FP8_OUTPUT if quant else numerics.MODEL_DTYPE)
+
+
+SINKS = torch.linspace(-1, 6, 4, device=DEVICE)[::2]
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize("q_len", [2, 70])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"softcap": 1.5},
+        {"sinks": SINKS, "kind": "keys"},
+        {"softcap": 3.0, "sinks": SINKS, "kind": "bias"},
+    ],
+    ids=["softcap", "sinks", "both"],
+)
+def test_soft_cap_and_sinks(features, q_len, precision):
+    features = dict(features)
+    options = mask_options(features.pop("kind"), q_len, 300)[0] if "kind" in features else {}
+    q, k, v = random_qkv(2, 2, 1, q_len, 300)
+    # With a mean, so that centring K would show.
+    check((q, k + 0.5, v), query_dtype=PRECISIONS[precision], **options, **features)
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "fp8"])
+@pytest.mark.parametrize("softcap", [None, 4.0])
+@pytest.mark.parametrize(
+    ("batch", "dim"), [(2, 80), (1, 40), pytest.param(70, 128, marks=pytest.mark.gpu)]
+)
+def test_packed_cache(batch, dim, softcap, precision):
+    q, k, v = random_qkv(batch, 4, 2, 1, 300, dim)
+    k, v = k + 1, v * 2.0 ** torch.randint(-20, 12, (batch, 2, 300, 1), device=DEVICE)
+    centre = packed.centre_of(k)
+    (k, k_scale), (v, v_scale) = packed.pack(k, centre), packed.pack(v, None)
+    options = {"k_scale": k_scale, "v_scale": v_scale, "k_centre": centre, "softcap": softcap}
+    codes = k.view(E4M3), v.view(E4M3)
+    out = routes.run("triton", q, *codes, query_dtype=PRECISIONS[precision], **options).out
+    real = (
+        packed.UNPACK(k, k_scale, centre, torch.float32),
+        packed.UNPACK(v, v_scale, None, torch.float32),
+    )
+    limit = numerics.FP8_OUTPUT if precision == "fp8" else numerics.MODEL_DTYPE
+    assert numerics.relative_error(out, numerics.exact_attention(q, *real, softcap=softcap)) < limit

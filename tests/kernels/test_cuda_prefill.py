@@ -105,3 +105,9 @@ def test_batch_65536_and_offsets_beyond_32_bits():
     out = routes.run("cuda", q, k, k, query_dtype=E4M3).out
     error = numerics.relative_error(out[-1:], numerics.exact_attention(q[-1:], k[-1:], k[-1:]))
     assert error < numerics.FP8_ATTENTION
+
+
+def test_soft_cap_and_sinks():
+    q, k, v = random_qkv(2, 4, 2, 300, dim=64)
+    sinks = torch.linspace(-1, 6, 8, device="cuda")[::2]
+    check((q, k + 0.5, v), causal=True, softcap=3.0, sinks=sinks, query_dtype=E4M3)

@@ -36,7 +36,16 @@ def heads(target, place, **rotation):
 
 
 def attention(
-    target, q_len, dim, fp8=False, mask=None, cache=False, quant=None, page=0, by="triton"
+    target,
+    q_len,
+    dim,
+    fp8=False,
+    mask=None,
+    cache=False,
+    quant=None,
+    page=0,
+    by="triton",
+    features=False,
 ):
     kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
@@ -52,6 +61,11 @@ def attention(
         options["k_scale"] = options["v_scale"] = torch.ones(1, 1)
     if quant == "static":
         options["out_scale"] = torch.ones(1)
+    if features:
+        options |= {"softcap": 30.0, "sinks": torch.ones(32)}
+    if features and cache:
+        options["k_scale"] = options["v_scale"] = torch.ones(1, 8, kv_len, 1).bfloat16()
+        options["k_centre"] = torch.ones(1, 8, 1, dim)
     if not page:
         routes.run(by, q, k, k, **options)
         return

@@ -17,13 +17,16 @@ def relative_error(result, expected):
     return ((result - expected).norm() / expected.norm()).item()
 
 
-def exact_attention(q, k, v, mask=None, causal=False, scale=None):
+def exact_attention(q, k, v, mask=None, causal=False, scale=None, softcap=None, sinks=None):
     """In float64, with zeros for a row that sees nothing. Shares no code with `reference`."""
     group = q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
     logits = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     if mask is not None:
         logits = logits.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else logits + mask
     if causal:
         logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -math.inf)
-    return logits.softmax(-1).nan_to_num(0) @ v
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.double()[:, None, None].expand_as(logits[..., :1])], -1)
+    return logits.softmax(-1).nan_to_num(0)[..., : k.shape[2]] @ v

@@ -34,6 +34,9 @@ def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None,
         bounded=more.get("bounds") is not None,
         mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
         output_quant=QuantScheme.parse(quant) if quant else None,
+        softcap=more.get("softcap"),
+        has_sinks=more.get("sinks") is not None,
+        is_packed=more.get("k_centre") is not None,
     )
 
 
@@ -58,6 +61,7 @@ def run(backend, q, k, v, heads_first=False, imitates=None, **options):
     # On a GPU the first call of a kind records its launches, and the second replays them.
     settings = {"scale": call.scale, "query_dtype": call.query_dtype, "causal": call.causal}
     settings |= {"output_quant": options.get("quant"), "heads_first": heads_first}
+    settings["softcap"] = call.softcap
     first, second = (
         AttentionOutputs(*ops.ATTENTION(*inputs, backend=backend, strict=True, **settings))
         for _ in range(2)
@@ -74,7 +78,8 @@ def check(backend, inputs, exact_mask=None, **options):
     """Against float64, and against `reference`, which rounds as the backend does."""
     out = run(backend, *inputs, **options).out
     exact_mask = options.get("mask") if exact_mask is None else exact_mask
-    exact = numerics.exact_attention(*inputs, exact_mask, options.get("causal", False))
+    features = {name: options[name] for name in ("causal", "softcap", "sinks") if name in options}
+    exact = numerics.exact_attention(*inputs, exact_mask, **features)
     limit = numerics.FP8_ATTENTION if options.get("query_dtype") else numerics.MODEL_DTYPE
     assert numerics.relative_error(out, exact) < limit
     emulated = run("reference", *inputs, imitates=backend, **options).out

@@ -6,7 +6,7 @@ from torch import fx
 
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.layout import ONE
-from fa_fused.graph.nodes import aten, keeps_order, shape, source
+from fa_fused.graph.nodes import arguments, aten, keeps_order, shape, source
 
 # For each dimension of some wanted order, which dimension of a tensor it is. None has size 1.
 Axes = tuple[int | None, ...]
@@ -16,8 +16,9 @@ def behind_axis_views(node: fx.Node, axes: Axes) -> tuple[fx.Node, Axes]:
     """The first tensor that ``node`` is such a view of, with the last dimension still last."""
     while node.target is aten.permute.default or keeps_order(node):
         outer, inner = shape(node), shape(source(node))
+        moved: dict[int | None, int]
         if node.target is aten.permute.default:
-            moved = {axis: dim % len(inner) for axis, dim in enumerate(node.args[1])}  # type: ignore[arg-type, operator]
+            moved = {axis: dim % len(inner) for axis, dim in enumerate(arguments(node)["dims"])}
         else:
             kept = ([axis for axis, size in enumerate(s) if size != 1] for s in (outer, inner))
             moved = dict(zip(*kept, strict=False))
@@ -25,7 +26,7 @@ def behind_axis_views(node: fx.Node, axes: Axes) -> tuple[fx.Node, Axes]:
                 break
         if moved.get(len(outer) - 1) != len(inner) - 1:
             break
-        node, axes = source(node), tuple(moved.get(axis) for axis in axes)  # type: ignore[arg-type]
+        node, axes = source(node), tuple(moved.get(axis) for axis in axes)
     return node, axes
 
 

@@ -47,6 +47,10 @@ def is_read_from_memory(node: fx.Node) -> bool:
     )
 
 
+def is_returned(node: fx.Node) -> bool:
+    return any(user.op == "output" or (is_free(user) and is_returned(user)) for user in node.users)
+
+
 def between(
     inputs: Collection[fx.Node], result: fx.Node, others: Collection[object]
 ) -> set[fx.Node]:

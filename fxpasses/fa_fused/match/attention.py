@@ -26,7 +26,9 @@ class Attention:
     scale: float | None
     dropout: float
     module: str
-    has_other_outputs: bool = False
+    other_use: str | None = None  # of what the node would not compute
+    softcap: float | None = None
+    sinks: fx.Node | None = None
 
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -61,16 +63,32 @@ def read_attention(node: fx.Node) -> Attention:
         scale=given["scale"],
         dropout=given["dropout_p"],
         module=given["layer"] if marked else torch_private.module_path(node),
-        has_other_outputs=not marked and any(u is not out and u.users for u in node.users),
+        other_use=_other_use(node, out),
+        softcap=given.get("softcap"),
+        sinks=given.get("sinks"),
     )
+
+
+def _other_use(node: fx.Node, out: fx.Node) -> str | None:
+    if node.target is MARKER:
+        is_used = arguments(node)["has_other_uses"]
+        return "the attention weights or logits are used too" if is_used else None
+    is_used = any(user is not out and user.users for user in node.users)
+    return "the op's log-sum-exp is used, as gradients need it" if is_used else None
 
 
 def check_attention(node: fx.Node, attention: Attention) -> None:
     """Declines what an attention node cannot stand for."""
     if attention.dropout != 0:
         raise NoMatch("dropout is on")
-    if attention.has_other_outputs:
-        raise NoMatch("the op's log-sum-exp is used, as gradients need it")
+    if attention.other_use:
+        raise NoMatch(attention.other_use)
+    if (
+        isinstance(attention.softcap, fx.Node)
+        or (attention.softcap or 1) < 0
+        or attention.softcap == 0
+    ):
+        raise NoMatch("the soft cap is not a positive constant")
     if not isinstance(attention.causal, bool) or isinstance(attention.scale, fx.Node):
         raise NoMatch("is_causal or the softmax scale is only known at run time")
     q, k, v = shape(attention.q), shape(attention.k), shape(attention.v)

@@ -11,6 +11,7 @@ from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import (
     CONVERT,
+    arguments,
     aten,
     dtype,
     is_float_cast,
@@ -22,12 +23,15 @@ from fa_fused.graph.nodes import (
     source,
     value,
 )
+from fa_kernels.packed import UNPACK
 from fa_kernels.scheme import FP8_DTYPES
 
 
 class Fp8Cache(NamedTuple):
     codes: fx.Node
-    scale: fx.Node | None  # [batch or 1, kv_heads or 1]
+    scale: fx.Node | None  # [batch or 1, kv_heads or 1], or as `fa_kernels.packed` says
+    centre: fx.Node | None = None
+    is_packed: bool = False
 
 
 def without_repeats(builder: Builder, k: fx.Node, v: fx.Node) -> tuple[fx.Node, fx.Node]:
@@ -65,8 +69,14 @@ def _unrepeated(builder: Builder, tensor: fx.Node) -> fx.Node:
 
 
 def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
-    """Matches ``codes.to(dtype) * scale``, with at most one scale for each sequence and head."""
+    """Matches ``codes.to(dtype) * scale``, with at most one scale for each sequence and head.
+
+    Or else the unpacking of an `FP8Cache`.
+    """
     node = _before_casts(tensor)
+    if node.target is UNPACK:
+        given = arguments(node)
+        return Fp8Cache(given["codes"], given["scales"], given["centre"], is_packed=True)
     if codes := _fp8_source(node):
         return Fp8Cache(codes, None)
     if op_name(node) != "mul":
@@ -83,6 +93,13 @@ def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
             if sizes[2:] == (1, 1):
                 return Fp8Cache(codes, builder.reshape(scale, sizes[:2]))
     return None
+
+
+def are_alike(k: Fp8Cache, v: Fp8Cache) -> bool:
+    """Whether one kernel can read both."""
+    if k.is_packed or v.is_packed:
+        return k.is_packed and v.is_packed and k.centre is not None and v.centre is None
+    return dtype(k.codes) == dtype(v.codes)
 
 
 def _before_casts(node: fx.Node) -> fx.Node:

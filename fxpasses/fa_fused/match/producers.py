@@ -55,7 +55,7 @@ class Produced:
     total: fx.Node | None = None
 
 
-def before_widening(node: fx.Node) -> fx.Node:
+def before_widening(node: Any) -> fx.Node:
     while is_float_cast(node) and dtype(node).itemsize > dtype(source(node)).itemsize:
         node = source(node)
     return node
@@ -77,11 +77,12 @@ def _operands(node: Any, name: str) -> list[tuple[Any, Any]]:
 def match_norm(result: fx.Node) -> Produced | None:
     """An RMS norm over the last dimension, with or without a weight."""
     node = _before_casts(result)
-    for weight, normed in [(None, node), *_operands(node, "mul")]:
+    candidates: list[tuple[Any, Any]] = [(None, node), *_operands(node, "mul")]
+    for weight, normed in candidates:
         if not (found := _unweighted_norm(_before_casts(normed))):
             continue
         x, eps = found
-        weight, offset = (None, 0.0) if weight is None else _weight(weight)
+        weight, offset = _weight(weight)
         is_by_channel = is_tensor(weight) and shape(weight) == shape(x)[-1:]
         if shape(x) == shape(result) and (is_by_channel or normed is node):
             return Produced(Producer("rms_norm", eps, offset), x, weight=weight)
@@ -156,7 +157,8 @@ def _is_smooth(node: fx.Node) -> bool:
 
 def _only_input(result: fx.Node) -> fx.Node | None:
     """The one tensor that smooth, elementwise ops compute ``result`` from."""
-    inputs, pending = set(), [result]
+    inputs: set[fx.Node] = set()
+    pending = [result]
     for _ in range(_MOST_ACTIVATION_OPS):
         if not pending:
             return inputs.pop() if len(inputs) == 1 else None

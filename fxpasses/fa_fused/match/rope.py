@@ -50,9 +50,11 @@ def match_rope(result: fx.Node) -> Rope | None:
     except NoMatch:
         return None
     own = {term.channel == 0: term for term in channels[0]}
-    if len(own) != 2 or own[True].table is None or own[False].table is None:
+    if len(own) != 2:
         return None
     x, cos, sin = own[True].x, own[True].table, own[False].table
+    if cos is None or sin is None:
+        return None
     rotated = sum(len(terms) == 2 for terms in channels)
     for compact in (False, True):
         rotation = Rotation(rotated // 2, interleaved=own[False].channel == 1, compact=compact)

@@ -10,6 +10,7 @@ from torch import fx
 
 from fa_fused import torch_private
 from fa_fused.config import Settings
+from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import NoMatch, source, value
 from fa_fused.marking import MARKER
@@ -25,6 +26,7 @@ from fa_fused.sites.paged import PagedCandidate
 from fa_kernels.paged_ops import PAGED_ATTENTION
 from fa_kernels.selection import Route, select
 
+LEAVES_GRAPH = "no FP8 quant follows in this graph"
 NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
 
 logger = logging.getLogger("fa_fused")
@@ -110,7 +112,8 @@ class _Fuser:
         except NoMatch as miss:
             return None, isinstance(miss, Unfusable), (str(miss),)
         if quant is None:
-            return None, False, ("no FP8 quant follows",)
+            is_returned = fusability.is_returned(site.out)
+            return None, False, (LEAVES_GRAPH if is_returned else "no FP8 quant follows",)
         if not self._settings.fuse_output_quant:
             return None, True, ("fuse_output_quant is off",)
         return quant, True, ()

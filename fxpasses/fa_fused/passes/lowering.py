@@ -106,7 +106,7 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
     if made and made.total:
         results[made.total] = builder.reshape(builder.item(node, 2), shape(made.total))
     builder.replace({old: builder.with_strides_of(new, old) for old, new in results.items()})
-    name = made and _name(made)
+    name = _name(made) if made else None
     return dataclasses.replace(site, backend=choice.backend, producer=name, reason=choice.reason)
 
 

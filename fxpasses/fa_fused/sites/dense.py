@@ -13,7 +13,7 @@ from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder, is_heads_first
 from fa_fused.graph.nodes import NoMatch, dtype, known_size, shape, value
 from fa_fused.match.attention import check_attention, read_attention, remove_marker
-from fa_fused.match.key_value import fp8_cache, without_repeats
+from fa_fused.match.key_value import are_alike, fp8_cache, without_repeats
 from fa_fused.match.mask import MaskProver
 from fa_fused.sites.base import Candidate
 from fa_fused.sites.mask_inputs import MaskWriter
@@ -55,8 +55,10 @@ class DenseCandidate(Candidate):
             raise NoMatch(f"{heads} query heads do not divide among {kv_heads} KV heads")
         self._q, self._k, self._v = q, k, v
         k_cache, v_cache = fp8_cache(builder, k), fp8_cache(builder, v)
-        is_cache = k_cache and v_cache and dtype(k_cache.codes) == dtype(v_cache.codes)
+        is_cache = k_cache and v_cache and are_alike(k_cache, v_cache)
         self._caches = (k_cache, v_cache) if k_cache and v_cache and is_cache else None
+        is_packed = bool(self._caches and self._caches[0].is_packed)
+        kv_dtype = dtype(self._caches[0].codes) if self._caches else model_dtype
 
         prover = self._prover_for(_extents(attention.mask, (batch, heads, q_len, kv_len)))
         proven = prover.read(attention.mask, attention.causal)
@@ -74,19 +76,23 @@ class DenseCandidate(Candidate):
             value_dim=int(value_dim),
             scale=int(head_dim) ** -0.5 if attention.scale is None else float(attention.scale),
             query_dtype=model_dtype,
-            kv_dtype=dtype(self._caches[0].codes) if self._caches else model_dtype,
+            kv_dtype=torch.float8_e4m3fn if is_packed else kv_dtype,
             causal=self._mask.causal,
             bounded=self._mask.bounds is not None,
             mask_kind=self._mask.kind,
             output_quant=quant,
+            softcap=attention.softcap,
+            has_sinks=attention.sinks is not None,
+            is_packed=is_packed,
         )
 
     def build(
         self, builder: Builder, call: AttentionCall, out_scale: fx.Node | None, **route: Any
     ) -> tuple[fx.Node, fx.Node]:
-        k, k_scale, v, v_scale = self._k, None, self._v, None
+        k, k_scale, v, v_scale, centre = self._k, None, self._v, None, None
         if self._caches and call.has_fp8_cache:
-            (k, k_scale), (v, v_scale) = self._caches
+            (k, k_scale, centre, _), (v, v_scale, _, _) = self._caches
+        sinks = self._attention.sinks and builder.cast(self._attention.sinks, torch.float32)
         mask, tiles, seen = self._mask, None, None
         if mask.dense is not None:
             tiling = prefill_tiling(call)
@@ -95,7 +101,8 @@ class DenseCandidate(Candidate):
         node = builder.call_anew(
             ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
-            *(mask.bounds, mask.span, mask.dense, tiles, seen, out_scale),
+            *(mask.bounds, mask.span, mask.dense, tiles, seen, out_scale, sinks, centre),
+            softcap=call.softcap,
             scale=call.scale,
             causal=call.causal,
             heads_first=call.output_quant is None and is_heads_first(self.out),

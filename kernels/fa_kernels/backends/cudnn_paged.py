@@ -59,7 +59,7 @@ class CudnnPagedBackend(LibraryBackend):
             return f"cuDNN's paged attention is used on sm90 and sm100, not on {call.target}"
         if call.has_fp8_cache:
             return "cuDNN's paged attention reads no FP8 cache"
-        if call.paging.has_sinks:
+        if call.has_sinks:
             return "cuDNN's paged attention has no sinks"
         if call.head_dim > 128 or call.paging.page_size != power_of_two(call.paging.page_size):
             return "cuDNN needs a head size up to 128, and a page size that is a power of two"

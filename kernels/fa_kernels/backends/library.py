@@ -73,7 +73,7 @@ class LibraryBackend(PlannedBackend):
             return reason
         if call.paging is None:
             return "it reads only a paged cache"
-        if call.paging.softcap is not None:
+        if call.softcap is not None:
             return "it has no soft cap"
         if not call.paging.is_regular or call.head_dim != call.value_dim:
             return "it needs K and V of one shape and layout, aligned to 16 bytes"

@@ -24,6 +24,8 @@ class _TorchBackend(AttentionBackend):
             return "torch's kernels take no 8-bit operands"
         if call.bounded or call.mask_kind:
             return "torch's kernels skip no masked tiles, except under a plain causal mask"
+        if call.softcap or call.has_sinks:
+            return "torch's kernels have no soft cap and no sinks"
         if call.head_dim != call.value_dim:
             return "torch's kernels need one head size for K and V"
         return None

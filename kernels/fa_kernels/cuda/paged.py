@@ -39,7 +39,7 @@ def _decode(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> Atten
         "WARPS": tiling.warps,
         "BLOCKS": tiling.blocks,
         "FP8_QUERY": call.quantizes_query,
-        "SOFTCAP": call.paging.softcap is not None,
+        "SOFTCAP": call.softcap is not None,
     }
     sums, stats = results.partials or (None, None)
     launch(
@@ -64,12 +64,8 @@ def _prefill(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> Atte
     assert call.paging and call.target and inputs.cu_seqlens_q is not None
     results = PagedResults(call, inputs, 1, prefill.QUANT_GROUPS)
     run = math.gcd(call.paging.page_size, 32)
-    constants = prefill.consumer_constants(call, results.fused) | {
-        "PAGE": call.paging.page_size,
-        "SOFTCAP": call.paging.softcap is not None,
-        "RUN": run,
-        "SINKS": inputs.sinks is not None,
-    }
+    constants = prefill.consumer_constants(call, results.fused)
+    constants |= {"PAGE": call.paging.page_size, "RUN": run}
     unit = inputs.cu_seqlens_q.element_size()
     launch(
         "paged_prefill",
@@ -115,5 +111,5 @@ def _shared_params(
         "capacity": call.kv_len,
         "window": min(call.paging.window or call.kv_len, call.kv_len),
         "scale": call.scale,
-        "softcap": call.paging.softcap or 0.0,
+        "softcap": call.softcap or 0.0,
     }

@@ -19,13 +19,14 @@ struct Params {
   const u8* mask;
   const int* summary;
   const u8* seen;
+  const float* sinks;
   const float* static_scale;
   Out* out;
   float* out_scales;
   i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], seen_stride;
-  i64 out_strides[3];
+  i64 out_strides[3], sinks_stride;
   int q_len, kv_len, flat_kv_heads, section;
-  float scale;
+  float scale, softcap;
 };
 
 constexpr int V_PARTS = V_PADDED / V_TILE, PER_KV_HEAD = GROUP * V_PARTS;
@@ -84,6 +85,7 @@ INLINE void produce_items(const Params& p, Stream& stream) {
       item.out[row] = row >= rows ? -1
                                   : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
                                         query * p.out_strides[2] + place.first_channel;
+      if (SINKS) item.sink[row] = p.sinks[place.head * p.sinks_stride] * LOG2E;
       if (DENSE_MASK) {
         item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
                          query * p.mask_strides[2];
@@ -191,6 +193,6 @@ extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS,
     else produce_items(p, stream);
   } else {
     become_consumer();
-    consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, 0.0f);
+    consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, p.softcap);
   }
 }

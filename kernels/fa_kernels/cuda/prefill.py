@@ -10,7 +10,7 @@ from fa_kernels.cuda.quant_steps import as_float32, quant_constants
 from fa_kernels.light_pass import quantized_output
 from fa_kernels.plan import HOPPER_ROWS, ceil_div, heads_in_l2, padded_dim, prefill_tiling
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.triton.arguments import broadcast_strides, vectorizable
+from fa_kernels.triton.arguments import broadcast_strides, head_stride, vectorizable
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import scheme_within_head
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
@@ -38,8 +38,8 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
         "SHARED_BYTES": 128 * rows_of_128 + _BOOKKEEPING_BYTES,
         "ROTATES": call.paging is None,
         "DENSE_MASK": call.mask_kind == "bool",
-        "SOFTCAP": False,
-        "SINKS": False,
+        "SOFTCAP": call.softcap is not None,
+        "SINKS": call.has_sinks,
     }
 
 
@@ -88,6 +88,7 @@ def prefill(
         mask=inputs.mask,
         summary=inputs.tiles,
         seen=inputs.seen,
+        sinks=inputs.sinks,
         static_scale=as_float32(inputs.out_scale),
         out=outputs.out,
         out_scales=outputs.scales,
@@ -97,9 +98,11 @@ def prefill(
         summary_strides=summary_strides(inputs.mask, listed.rows, listed.keys),
         seen_stride=broadcast_strides(inputs.seen, 2)[0],
         out_strides=broadcast_strides(outputs.out, 4)[:3],
+        sinks_stride=head_stride(inputs.sinks),
         q_len=q_len,
         kv_len=inputs.k.shape[2],
         flat_kv_heads=batch * call.kv_heads,
         section=heads_in_l2(call),
         scale=call.scale,
+        softcap=call.softcap or 0.0,
     )

@@ -15,6 +15,7 @@ from fa_kernels.plan import (
     P_REACH,
     P_SHIFT,
     ROTATION_BLOCK,
+    packed_rotation,
     padded_dim,
     prefill_tiling,
 )
@@ -36,8 +37,12 @@ def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool 
     k = _dequantized(inputs.k, inputs.k_scale, wide).where(used, 0)
     v = _dequantized(inputs.v, inputs.v_scale, wide).where(used, 0)
     tile = prefill_tiling(call).keys
+    shift = None
+    if inputs.k_centre is not None:
+        shift = None if call.centres_keys else grouped_matmul(q, inputs.k_centre.to(wide).mT)
+        q = rotated_in_blocks(q, packed_rotation(call.head_dim))
     if call.quantizes_keys:
-        q, k = _rotated(q), _rounded_keys(k, used, tile, call.query_dtype)
+        q, k = _rotated(q), _rounded_keys(k, used, tile, call)
     if call.quantizes_query:
         q = rounded(q, (-1,), call.query_dtype)
     if call.quantizes_values:
@@ -47,15 +52,21 @@ def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool 
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
     chunks = []
     for queries in (slice(start, start + step) for start in range(0, q_len, step)):
-        scores = grouped_matmul(q[:, :, queries], k.mT) * call.scale
+        scores = grouped_matmul(q[:, :, queries], k.mT)
+        scores = (scores if shift is None else scores + shift[:, :, queries]) * call.scale
+        if call.softcap:
+            scores = call.softcap * torch.tanh(scores / call.softcap)
         if inputs.mask is not None and call.mask_kind == "bias":
             scores = scores + query_rows(inputs.mask, queries)
         scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
         row_max = scores.amax(-1, keepdim=True)
-        weights = (scores - row_max.where(row_max != -math.inf, 0)).exp()
+        row_max = row_max.where(row_max != -math.inf, 0)
+        weights = (scores - row_max).exp()
         if codes_weights:
             weights = coded_weights(weights, tile)
         total = weights.sum(-1, keepdim=True)
+        if inputs.sinks is not None:
+            total = total + (inputs.sinks[:, None, None] - row_max).exp()
         if call.quantizes_values and not codes_weights:
             weights = _rounded_weights(weights, tile)
         chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
@@ -71,7 +82,9 @@ def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
 
 
 def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if scale is None else x.to(dtype) * scale.to(dtype)[:, :, None, None]
+    if scale is None:
+        return x.to(dtype)
+    return x.to(dtype) * (scale if scale.dim() == 4 else scale[:, :, None, None]).to(dtype)
 
 
 def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -82,23 +95,27 @@ def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(finite, math.nan)
 
 
+def rotated_in_blocks(x: Tensor, block: int) -> Tensor:
+    """A Hadamard rotation, which spreads outlier channels, keeps q . k, and is its own inverse."""
+    index = torch.arange(block, device=x.device)
+    common = index[:, None] & index
+    for shift in (4, 2, 1):
+        common = common ^ (common >> shift)
+    matrix = (1 - 2 * (common & 1)).to(x.dtype)
+    return (x.unflatten(-1, (-1, block)) @ matrix).flatten(-2) * block**-0.5
+
+
 def _rotated(x: Tensor) -> Tensor:
-    """An orthonormal Hadamard rotation, which spreads outlier channels and keeps q . k."""
     width = padded_dim(x.shape[-1])
-    block = min(width, ROTATION_BLOCK)
-    matrix = x.new_ones(1, 1)
-    while len(matrix) < block:
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    blocks = F.pad(x, (0, width - x.shape[-1])).unflatten(-1, (-1, block))
-    return (blocks @ matrix).flatten(-2) * block**-0.5
+    return rotated_in_blocks(F.pad(x, (0, width - x.shape[-1])), min(width, ROTATION_BLOCK))
 
 
-def _rounded_keys(k: Tensor, used: Tensor, tile: int, dtype: torch.dtype) -> Tensor:
+def _rounded_keys(k: Tensor, used: Tensor, tile: int, call: AttentionCall) -> Tensor:
     """Centres K, which shifts each row of logits as a whole, rotates it, and rounds by tile."""
     mean = k.where(k.isfinite(), 0).sum(2, keepdim=True) / used.sum(2, keepdim=True).clamp_min(1)
-    centred = (k - mean).where(used, 0).bfloat16().to(k.dtype)
+    centred = (k - mean if call.centres_keys else k).where(used, 0).bfloat16().to(k.dtype)
     tiles = F.pad(_rotated(centred), (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
-    return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
+    return rounded(tiles, (-2, -1), call.query_dtype).flatten(2, 3)[:, :, : k.shape[2]]
 
 
 def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:

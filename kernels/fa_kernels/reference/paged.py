@@ -58,7 +58,7 @@ def _attend(
 ) -> Tensor:
     """``[heads, queries, value_dim]`` for the queries at these positions of one sequence."""
     assert call.paging is not None
-    page_size, window, softcap = call.paging.page_size, call.paging.window, call.paging.softcap
+    page_size, window, softcap = call.paging.page_size, call.paging.window, call.softcap
     first = max(0, positions.start - window + 1) if window else 0
     keys = torch.arange(first, max(first, positions.stop), device=q.device)
     pages = inputs.block_tables[sequence, keys // page_size].long()

@@ -86,6 +86,25 @@ def masked_logits(
 
 
 @triton.jit
+def soft_capped(logits, cap, NATURAL: tl.constexpr):
+    """``cap * tanh(logits / cap)``, where tanh(x) = 1 - 2 / (exp(2x) + 1)."""
+    if cap is not None:
+        UNIT: tl.constexpr = LOG2E if NATURAL else 1.0
+        logits = (1.0 - 2.0 / (tl.exp2(logits * (2.0 * UNIT / cap)) + 1.0)) * (cap * (LOG2E / UNIT))
+    return logits
+
+
+@triton.jit
+def before_any_key(sinks, has_sink, ROWS: tl.constexpr, NATURAL: tl.constexpr):
+    """A row's maximum and total. A sink is one more logit, which has no value."""
+    row_max = tl.full((ROWS,), NEG_INF, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks).to(tl.float32) * (1.0 if NATURAL else LOG2E)
+        row_max = tl.where(has_sink, sink, row_max)
+    return row_max, tl.where(row_max == NEG_INF, 0.0, 1.0)
+
+
+@triton.jit
 def key_is_used(keys, span_first, span_end, seen):
     """Whether some query may see a key. The others hold anything, NaN too, and are not read."""
     used = (keys >= span_first) & (keys < span_end)
@@ -97,18 +116,18 @@ def key_is_used(keys, span_first, span_end, seen):
 @triton.jit
 def softmax_step(
     scores, factor, row_max, anchor, total,
-    SCALED: tl.constexpr, NATURAL: tl.constexpr, FP8_WEIGHTS: tl.constexpr,
+    SCALED: tl.constexpr, NATURAL: tl.constexpr, FP8_WEIGHTS: tl.constexpr, headroom=None,
 ):  # fmt: skip
     """One tile of online softmax. Returns its weights, and the factor for what came before.
 
     Logits are ``scores * factor``, or ``scores`` if SCALED, in which case some may be -inf. They
     are in log2 units unless NATURAL: an additive mask of ``finfo.min`` overflows in those.
     Weights and ``total`` are relative to ``anchor``: the row's maximum, or for FP8 weights
-    the tile's own.
+    the tile's own. A key's ``headroom`` counts towards that maximum, but not towards its weight.
     """
     UNIT: tl.constexpr = LOG2E if NATURAL else 1.0
     SHIFT: tl.constexpr = P_SHIFT if FP8_WEIGHTS else 0.0
-    tile_max = tl.max(scores, 1)
+    tile_max = tl.max(scores if headroom is None else scores + headroom[None, :], 1)
     if not SCALED:
         tile_max = tile_max * factor
     row_max = tl.maximum(row_max, tile_max)

@@ -5,28 +5,31 @@ read once. The live key tiles, not the cache's capacity, are shared evenly among
 split writes an fp32 partial sum, and `merge` combines them and quantizes the result.
 
 K is in the model dtype, an FP8 cache, or the 8-bit K of `prologue`. P x V runs in 16 bits: FP8
-would be no faster here, and has ten times the error.
+would be no faster here, and has ten times the error. A packed cache has a scale for each key:
+K's goes into the logit, and V's into the weight.
 """
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
-from fa_kernels.plan import DecodePlan, padded_dim, prefill_tiling
+from fa_kernels.plan import DecodePlan, packed_rotation, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
+from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides, head_stride
 from fa_kernels.triton.attention_steps import (
     LOG2E,
-    NEG_INF,
     add_values,
+    before_any_key,
     key_is_used,
     key_ranges,
     listed_tile,
     masked_logits,
     normalized,
+    soft_capped,
     softmax_step,
     summed_values,
     tile_schedule,
@@ -40,6 +43,7 @@ from fa_kernels.triton.quant_steps import quant_constant, store_output
 @triton.jit
 def _attend_tile(
     acc, row_max, total, q, factor, k, k_stride, v, v_stride, k_tile_scales, first_key,
+    k_scales, k_scale_stride, v_scales, v_scale_stride, shift, softcap,
     first, end, span_first, span_end, mask_rows, key_stride, seen, kv_len,
     MASKED: tl.constexpr, MASK: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
     KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
@@ -54,11 +58,24 @@ def _attend_tile(
     if k_tile_scales is not None:
         factor = factor * tl.load(k_tile_scales + first_key // LISTED_KEYS)
     scores = scores * factor[:, None]
+    NATURAL: tl.constexpr = MASK == "bias"
+    headroom = None
+    if k_scales is not None:
+        scores *= tl.load(k_scales + keys * k_scale_stride, used, 0.0).to(tl.float32)[None, :]
+        # Unwritten keys have the scale 0. The least one that is written is 2**-60.
+        by_key = tl.load(v_scales + keys * v_scale_stride, used, 0.0).to(tl.float32)
+        headroom = tl.log2(tl.maximum(by_key, 2.0**-60)) * (1.0 / LOG2E if NATURAL else 1.0)
+    if shift is not None:
+        scores += shift[:, None]
+    scores = soft_capped(scores, softcap, NATURAL)
     if MASKED:
         scores = masked_logits(scores, keys, first, end, mask_rows, key_stride, kv_len, True, MASK)
     weights, rescale, row_max, _, total = softmax_step(
-        scores, factor, row_max, row_max, total, True, MASK == "bias", False
+        scores, factor, row_max, row_max, total, True, NATURAL, False, headroom
     )
+    if k_scales is not None:
+        # This is at most 1, unless a mask of finfo.min has swallowed the headroom.
+        weights = tl.minimum(weights * by_key[None, :], 1.5, propagate_nan=tl.PropagateNan.ALL)
     return add_values(acc, rescale, weights, v_tile), row_max, total
 
 
@@ -67,12 +84,12 @@ def decode_kernel(
     q, q_strides, k, k_strides, v, v_strides, k_scale, k_scale_strides, v_scale, v_scale_strides,
     k_tile_scales, bounds, bounds_strides, mask, mask_strides, summary, summary_stride,
     seen, seen_stride, partial_sums, partial_stats, out, out_strides, out_scales, static_scale,
-    scale, kv_len, splits,
+    sinks, sinks_stride, k_centre, k_centre_strides, scale, softcap, kv_len, splits,
     Q_LEN: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     K_DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr, CAUSAL: tl.constexpr,
     MASK: tl.constexpr, FP8_QUERY: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
-    QUANT_GROUP: tl.constexpr,
+    QUANT_GROUP: tl.constexpr, PACKED_ROTATION: tl.constexpr,
 ):  # fmt: skip
     ROW_TILES: tl.constexpr = (Q_LEN * GROUP + ROWS - 1) // ROWS
     PARTS: tl.constexpr = LISTED_KEYS // KEYS
@@ -91,6 +108,15 @@ def decode_kernel(
         q_rows[:, None] + channels, mask=valid_rows[:, None] & (channels < DIM), other=0.0
     )
     factor = tl.full((ROWS,), 1.0 if MASK == "bias" else LOG2E, tl.float32) * scale
+    logit_shift = None
+    if k_centre is not None:
+        k_centre += batch * k_centre_strides[0] + kv_head * k_centre_strides[1]
+        centre = tl.load(k_centre + channels * k_centre_strides[3], mask=channels < DIM, other=0.0)
+        logit_shift = tl.sum(q_tile.to(tl.float32) * centre, 1) * factor
+    if PACKED_ROTATION > 1:
+        q_tile = rotated(q_tile, hadamard(PACKED_ROTATION, q_tile.dtype))
+        if not FP8_QUERY:
+            q_tile = q_tile.to(MODEL_DTYPE)
     if k_tile_scales is not None:
         k_tile_scales += flat_kv_head * tl.cdiv(kv_len, LISTED_KEYS)
         q_tile = rotated(q_tile, hadamard(PADDED, q_tile.dtype))
@@ -99,7 +125,11 @@ def decode_kernel(
         factor *= q_scale
     if k_scale is not None:
         k_scale += batch * k_scale_strides[0] + kv_head * k_scale_strides[1]
-        factor *= tl.load(k_scale).to(tl.float32)
+        if PACKED_ROTATION == 0:
+            factor *= tl.load(k_scale).to(tl.float32)
+    if v_scale is not None:
+        v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
+    k_by_key = k_scale if PACKED_ROTATION > 0 else None
 
     first, end = key_ranges(bounds, bounds_strides, batch, queries, kv_len, CAUSAL)
     span_first, span_end = tl.min(first, 0), tl.max(end, 0)
@@ -122,12 +152,14 @@ def decode_kernel(
     k += batch * k_strides[0] + kv_head * k_strides[1]
     v += batch * v_strides[0] + kv_head * v_strides[1]
     acc = tl.zeros((ROWS, V_PADDED), tl.float32)
-    row_max = tl.full((ROWS,), NEG_INF, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        sinks += heads * sinks_stride
+    row_max, total = before_any_key(sinks, split == 0, ROWS, MASK == "bias")
     for position in range(clear_start, clear_stop):
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
             (position + shift * PARTS) * KEYS,
+            k_by_key, k_scale_strides[2], v_scale, v_scale_strides[2], logit_shift, softcap,
             first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
             False, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
@@ -138,13 +170,13 @@ def decode_kernel(
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
             (tile * PARTS + part % PARTS) * KEYS,
+            k_by_key, k_scale_strides[2], v_scale, v_scale_strides[2], logit_shift, softcap,
             first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
             True, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
 
     acc = summed_values(acc, v.dtype.element_ty)
-    if v_scale is not None:
-        v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
+    if v_scale is not None and PACKED_ROTATION == 0:
         acc *= tl.load(v_scale).to(tl.float32)
     token_heads = (batch * Q_LEN + queries) * (KV_HEADS * GROUP) + heads
     if partial_sums is None:
@@ -157,6 +189,11 @@ def decode_kernel(
     else:
         slots = token_heads * splits + split
         store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
+
+
+def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
+    """By sequence, head and key."""
+    return (*broadcast_strides(scale, 2), 0)[:3]
 
 
 def decode(
@@ -176,14 +213,15 @@ def decode(
         decode_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
         q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
         v, broadcast_strides(v, 4)[:3],
-        inputs.k_scale, broadcast_strides(inputs.k_scale, 2),
-        inputs.v_scale, broadcast_strides(inputs.v_scale, 2), keys.scales if keys else None,
+        inputs.k_scale, _scale_strides(inputs.k_scale),
+        inputs.v_scale, _scale_strides(inputs.v_scale), keys.scales if keys else None,
         inputs.bounds, broadcast_strides(inputs.bounds, 3),
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
         inputs.seen, broadcast_strides(inputs.seen, 2)[0],
         *partials, out, broadcast_strides(out, 4)[:3], out_scales, inputs.out_scale,
-        call.scale, v.shape[2], plan.splits,
+        inputs.sinks, head_stride(inputs.sinks), None if call.centres_keys else inputs.k_centre,
+        broadcast_strides(inputs.k_centre, 4), call.scale, call.softcap, v.shape[2], plan.splits,
         Q_LEN=q.shape[2], KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
         K_DIM=k.shape[3], PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim,
         V_PADDED=padded_dim(call.value_dim), ROWS=plan.tiling.rows, KEYS=plan.tiling.keys,
@@ -191,5 +229,6 @@ def decode(
         CAUSAL=call.causal, MASK=call.mask_kind, FP8_QUERY=call.quantizes_query,
         MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
         QUANT_GROUP=quant.group_size if quant else 0,
+        PACKED_ROTATION=packed_rotation(call.head_dim) if call.is_packed else 0,
         num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
     )  # fmt: skip

@@ -26,7 +26,9 @@ from fa_kernels.triton.attention_steps import (
     LOG2E,
     NEG_INF,
     add_values,
+    before_any_key,
     normalized,
+    soft_capped,
     softmax_step,
     summed_values,
 )
@@ -93,8 +95,7 @@ def _attend_tile(
     k_tile = _load_keys(k, k_strides, pages, tile, used, PAGE, KEYS, DIM, q.shape[1])
     v_tile = _load_keys(v, v_strides, pages, tile, used, PAGE, KEYS, V_DIM, acc.shape[1])
     logits = tl.dot(q, tl.trans(k_tile.to(q.dtype))) * factor[:, None]
-    if softcap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1), and logits are in log2 units
-        logits = (2.0 / (tl.exp2(logits * (2.0 / softcap)) + 1.0) - 1.0) * (softcap * -LOG2E)
+    logits = soft_capped(logits, softcap, False)
     visible = used[None, :]
     if MASKED:
         visible = visible & (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
@@ -177,12 +178,9 @@ def paged_kernel(
         factor *= tl.load(k_scale + kv_head * head_strides[1]).to(tl.float32)
 
     acc = tl.zeros((ROWS, V_PADDED), tl.float32)
-    row_max = tl.full((ROWS,), NEG_INF, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        sink = tl.load(sinks + heads * head_strides[3]).to(tl.float32) * LOG2E
-        row_max = tl.where(split == 0, sink, NEG_INF)
-        total = tl.where(row_max == NEG_INF, 0.0, 1.0)
+        sinks += heads * head_strides[3]
+    row_max, total = before_any_key(sinks, split == 0, ROWS, False)
     k += kv_head * k_strides[1]
     v += kv_head * v_strides[1]
     tables += sequence * table_stride
@@ -237,7 +235,7 @@ def paged_attention(
         seq_lens, seq_lens.stride(0), cu_seqlens, 0 if cu_seqlens is None else cu_seqlens.stride(0),
         *by_head, tuple(map(head_stride, by_head)), given, suspects,
         *((*partials, None, None) if partials else (None, None, *outputs)), inputs.out_scale,
-        call.scale, call.paging.softcap, call.batch, q.shape[0], k.shape[0], call.kv_len,
+        call.scale, call.softcap, call.batch, q.shape[0], k.shape[0], call.kv_len,
         min(call.paging.window or call.kv_len, call.kv_len), plan.splits,
         KV_HEADS=call.kv_heads, GROUP=call.group, PAGE=call.paging.page_size, DIM=call.head_dim,
         PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim, V_PADDED=padded_dim(call.value_dim),

@@ -22,15 +22,17 @@ from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs
 from fa_kernels.plan import ceil_div, heads_in_l2, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides
+from fa_kernels.triton.arguments import TRITON_DTYPES, broadcast_strides, head_stride
 from fa_kernels.triton.attention_steps import (
     LOG2E,
     NEG_INF,
+    P_SHIFT,
     key_is_used,
     key_ranges,
     listed_tile,
     masked_logits,
     normalized,
+    soft_capped,
     softmax_step,
     tile_schedule,
 )
@@ -41,7 +43,7 @@ from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 @triton.jit
 def _attend_tile(
-    acc, row_max, anchor, total, q, factor, k, v, k_scales, batch, kv_head, tile,
+    acc, row_max, anchor, total, q, factor, softcap, k, v, k_scales, batch, kv_head, tile,
     first, end, mask_rows, key_stride, seen, kv_len,
     MASKED: tl.constexpr, RANGED: tl.constexpr, MASK: tl.constexpr, HIDE_VALUES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -56,13 +58,15 @@ def _attend_tile(
     if EIGHT_BIT:
         factor = factor * tl.load(k_scales + tile)
     keys = tile * KEYS + tl.arange(0, KEYS)
+    SCALED: tl.constexpr = MASKED or softcap is not None
+    if SCALED:
+        scores = soft_capped(scores * factor[:, None], softcap, MASK == "bias")
     if MASKED:
-        scores *= factor[:, None]
         scores = masked_logits(
             scores, keys, first, end, mask_rows, key_stride, kv_len, RANGED, MASK
         )
     weights, rescale, row_max, anchor, total = softmax_step(
-        scores, factor, row_max, anchor, total, MASKED, MASK == "bias", EIGHT_BIT
+        scores, factor, row_max, anchor, total, SCALED, MASK == "bias", EIGHT_BIT
     )
     if EIGHT_BIT:
         v_tile = v.load([batch, kv_head, tile * V_PADDED, 0]).reshape(V_PADDED, KEYS)
@@ -81,7 +85,7 @@ def _attend_tile(
 def prefill_kernel(
     q, q_strides, k, v, q_scales, k_scales, v_scales, bounds, bounds_strides, mask, mask_strides,
     summary, summary_strides, seen, seen_stride, out, out_strides, out_scales, static_scale,
-    scale, q_len, kv_len, flat_kv_heads, section,
+    sinks, sinks_stride, scale, softcap, q_len, kv_len, flat_kv_heads, section,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CAUSAL: tl.constexpr, MASK: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
@@ -129,16 +133,22 @@ def prefill_kernel(
     for step in range(start, stop - clear_count):
         position = tl.where(step < clear_start, step, step + clear_count)
         acc, row_max, anchor, total = _attend_tile(
-            acc, row_max, anchor, total, q_tile, factor, k, v, k_scales, batch32, kv_head,
+            acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, batch32, kv_head,
             listed_tile(summary, position, kv_len, KEYS),
             first, end, mask, mask_strides[3], seen, kv_len, True, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
     for tile in range(clear_start + shift, clear_stop + shift):
         acc, row_max, anchor, total = _attend_tile(
-            acc, row_max, anchor, total, q_tile, factor, k, v, k_scales, batch32, kv_head, tile,
-            first, end, mask, mask_strides[3], seen, kv_len, False, RANGED, MASK, HIDE_VALUES, KEYS,
+            acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, batch32, kv_head,
+            tile, first, end, mask, mask_strides[3], seen, kv_len,
+            False, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
 
+    if sinks is not None:
+        UNIT: tl.constexpr = LOG2E if MASK == "bias" else 1.0
+        above = tl.load(sinks + head * sinks_stride) * (LOG2E / UNIT) - anchor
+        sunk = tl.exp2(above * UNIT + (0.0 if k_scales is None else P_SHIFT))
+        total = tl.where(total == 0, 0.0, total + sunk)
     acc = normalized(acc, total)
     if v_scales is not None:
         acc *= tl.load(v_scales + flat_kv_head * V_PADDED + tl.arange(0, V_PADDED))[None, :]
@@ -186,7 +196,8 @@ def prefill(
         inputs.tiles, summary_strides(inputs.mask, tiling.rows, tiling.keys),
         inputs.seen, broadcast_strides(inputs.seen, 2)[0],
         outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales, inputs.out_scale,
-        call.scale, q_len, kv_len, batch * call.kv_heads, heads_in_l2(call),
+        inputs.sinks, head_stride(inputs.sinks), call.scale, call.softcap, q_len, kv_len,
+        batch * call.kv_heads, heads_in_l2(call),
         KV_HEADS=call.kv_heads, GROUP=call.group, DIM=q.shape[3], PADDED=padded,
         V_DIM=call.value_dim, V_PADDED=v_padded, ROWS=tiling.rows, KEYS=tiling.keys,
         CAUSAL=call.causal, MASK=call.mask_kind, MODEL_DTYPE=TRITON_DTYPES[call.dtype],

@@ -4,7 +4,7 @@ Layouts, all dense, with lengths padded to whole tiles and head sizes to a power
 
 - Q: ``[batch, heads, queries, dim]``, one scale a row.
 - K: ``[batch, kv_heads, keys, dim]``, one scale a tile. K loses its mean over the keys first,
-  which leaves softmax as it is and spends the 8 bits on what differs between keys.
+  if that leaves softmax as it is, which spends the 8 bits on what differs between keys.
 - V: ``[batch, kv_heads, tiles, dim, keys of a tile]``, one scale a channel. An 8-bit MMA wants
   the summed index innermost, and `mma_key_order` saves the shuffles between the two MMAs.
 
@@ -229,6 +229,7 @@ def key_value_kernel(
     k_codes, k_scales, v_codes, v_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
     V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, SWIZZLED: tl.constexpr,
+    CENTRES: tl.constexpr,
 ):  # fmt: skip
     """One tile of K, or in the grid's second row one of V."""
     program = tl.program_id(0).to(tl.int64)
@@ -246,7 +247,7 @@ def key_value_kernel(
             k_head = k + batch * k_strides[0] + head * k_strides[1]
             _store_key_tile(
                 load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED), used,
-                parts, parts + PADDED + V_PADDED, chunk < chunks,
+                parts, parts + PADDED + V_PADDED, chunk < (chunks if CENTRES else 0),
                 k_codes + program * (KEYS * PADDED), k_scales + program, SWIZZLED,
             )  # fmt: skip
         elif v is not None:
@@ -325,6 +326,7 @@ def quantize_keys_and_values(
         KEYS=keys,
         CHUNKS=_STAT_CHUNKS,
         SWIZZLED=swizzled,
+        CENTRES=call.centres_keys,
         num_warps=4 if max(padded, v_padded) <= 128 else 8,
         **shape,
     )
