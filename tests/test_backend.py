@@ -282,7 +282,7 @@ def test_a_kernel_that_fails_to_build_is_replaced(strict, monkeypatch, caplog):
     for q_len in (40, 50):
         inputs = random_qkv(q_len=q_len)
         with pytest.raises(OutOfResources) if strict else contextlib.nullcontext():
-            out, _ = ops.ATTENTION(*inputs, *[None] * 8, **options)
+            out, _ = ops.ATTENTION(*inputs, *[None] * 10, **options)
             exact = numerics.exact_attention(*inputs, scale=0.2)
             assert numerics.relative_error(out, exact) < numerics.MODEL_DTYPE
     assert caplog.text.count("failed to build") == (not strict)

@@ -1,5 +1,6 @@
 """`workspace_bytes` against what the launcher really allocates."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -83,6 +84,7 @@ def test_the_bound_covers_what_the_allocator_sees(backend, batch, tokens):
     cache = torch.zeros(1, 8, 64, 128, dtype=dtype, device="cuda")
     tables = torch.zeros(batch, 128, dtype=torch.int32, device="cuda")
     options = {"cu_seqlens_q": tokens and tables.new_zeros(batch + 1), "backend": backend}
+    gc.collect()  # or the garbage of earlier tests, freed during the call, counts as scratch
     torch.cuda.reset_peak_memory_stats()
     out = fa_fused.paged_attention(q, cache, cache, tables, tables[:, 0], **options)
     counts = torch.cuda.memory_stats()

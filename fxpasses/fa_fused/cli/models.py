@@ -25,7 +25,8 @@ def failing_as(what: str, remedy: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # transformers and torch raise many kinds
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        inner = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's error
+        cause = (str(inner).strip() or type(inner).__name__).splitlines()[0].rstrip(".")
         raise UsageError(f"{what}: {cause}. {remedy}") from error
 
 

@@ -144,7 +144,7 @@ def look_alikes(graph: fx.Graph, found: list[WrittenOut]) -> list[fx.Node]:
 
 
 def _as_seen_by(reader: fx.Node, node: Any) -> Any:
-    """The last in-place op on ``node`` before ``reader``: Dynamo keeps calling it by its old name."""
+    """The last in-place op on ``node`` before ``reader``: Dynamo still uses its old name."""
     users = node.users if isinstance(node, fx.Node) else ()
     writers = [user for user in users if user < reader and _mutates(user) and user.args[0] is node]
     return max(writers, default=node)

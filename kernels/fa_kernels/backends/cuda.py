@@ -26,6 +26,8 @@ class CudaBackend(PlannedBackend):
         assert call.target is not None
         if call.target.capability != 90:
             return f"the CUDA kernels have not been measured on {call.target}"
+        if call.mask_kind == "bool":
+            return "the CUDA kernel is slow on partly masked tiles, and this mask may be all such"
         if call.paging is None:
             return unprofitable_8_bits(call, _SHORTEST_PREFILL)
         if call.q_len is None and plan.prefers_splitting(call):

@@ -100,7 +100,7 @@ def folded_query_kernel(
 def safe_tables(
     call: AttentionCall, inputs: PagedInputs, batch: int, width: int, most_keys: int | None = None
 ) -> SafeTables:
-    """``batch`` and ``width`` are at least the call's. Sequences over ``most_keys`` are left out."""
+    """``batch`` and ``width`` are at least the call's. Skips sequences over ``most_keys``."""
     assert call.paging is not None and call.kv_len is not None
     tables, seq_lens, cu_seqlens = inputs[3:6]
     shapes = (batch, width), (batch,), (batch,), (batch + 1,), (batch,)
