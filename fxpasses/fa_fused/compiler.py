@@ -60,7 +60,7 @@ class Backend:
             user_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
             patches[_PASS_SLOT] = RecordingPass(settings, then=user_pass)
         try:
-            if any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
+            if torch_private.is_on_meta(inputs):
                 patches["joint_graph_constant_folding"] = False  # it drops whatever is on meta
                 compiled = torch_private.compile_without_codegen(module, inputs, patches)
             else:

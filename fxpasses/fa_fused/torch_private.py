@@ -55,6 +55,10 @@ def compile_with_inductor(
     return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
+def is_on_meta(inputs: list[Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
+
+
 def compile_without_codegen(
     module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
 ) -> Callable[..., Any]:
@@ -66,7 +70,11 @@ def compile_without_codegen(
     def interpret(graph: fx.GraphModule, examples: Any, **_: Any) -> Any:
         view_to_reshape(graph)
         with V.set_fake_mode(compile_fx.fake_tensor_prop(graph, examples)):
-            compile_fx._recursive_post_grad_passes(graph, is_inference=True)
+            if is_on_meta(inputs):  # Inductor's own passes skip such nodes, and then miss them
+                graph.graph.eliminate_dead_code()
+                patches["post_grad_custom_pre_pass"](graph.graph)
+            else:
+                compile_fx._recursive_post_grad_passes(graph, is_inference=True)
         graph.recompile()
         run: Any = lambda args: graph(*args)  # noqa: E731
         run._boxed_call = True

@@ -22,6 +22,8 @@ _CENTRE_SAMPLES = 16
 def centre_of(k: Tensor) -> Tensor:
     """``[batch, heads, 1, dim]``: a mean over some keys, which no single outlier can move."""
     tokens = k.shape[2]
+    if tokens == 1:  # the same result, without the work in every decode step
+        return k.float().nan_to_num(0, 0, 0)
     picks = torch.arange(_CENTRE_SAMPLES, device=k.device) * tokens // _CENTRE_SAMPLES
     samples = k[:, :, picks].float().nan_to_num(0, 0, 0)
     # Few tokens are sampled several times, so every copy of an extreme is left out.

@@ -226,7 +226,8 @@ def _split_plan(call: AttentionCall, rows: int, row_tiles: int, reach: int) -> D
     # cache takes more arithmetic a byte, which eight programs of one warp hide best.
     at_once = 8 if rows == 16 and not _is_wide(call) and call.has_fp8_cache else 2
     splits = _splits(call, ceil_div(at_once * processors * 31 // 32, programs), row_tiles, reach)
-    tiling = _split_tiling(call, rows, is_few=programs * splits <= 2 * processors)
+    few = (4 if call.is_packed else 2) * processors
+    tiling = _split_tiling(call, rows, is_few=programs * splits <= few)
     return DecodePlan(tiling, row_tiles, splits)
 
 
@@ -235,6 +236,8 @@ def _split_tiling(call: AttentionCall, rows: int, is_few: bool) -> Tiling:
         return Tiling(rows, 64 if call.paging and not _is_wide(call) else 32, 4, 3)
     if not call.has_fp8_cache:
         return Tiling(rows, 32, 2, 4)
+    if call.is_packed:  # its scales take registers, and 32 keys a warp would spill
+        return Tiling(rows, 32, 2, 3) if is_few else Tiling(rows, 16, 1, 4)
     return Tiling(rows, 64, 4, 3) if is_few else Tiling(rows, 32, 1, 3)
 
 

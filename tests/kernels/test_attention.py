@@ -176,7 +176,7 @@ def test_soft_cap_and_sinks(features, q_len, precision):
 @pytest.mark.parametrize("precision", ["16-bit", "fp8"])
 @pytest.mark.parametrize("softcap", [None, 4.0])
 @pytest.mark.parametrize(
-    ("batch", "dim"), [(2, 80), (1, 40), pytest.param(70, 128, marks=pytest.mark.gpu)]
+    ("batch", "dim"), [(2, 80), (1, 40), pytest.param(150, 128, marks=pytest.mark.gpu)]
 )
 def test_packed_cache(batch, dim, softcap, precision):
     q, k, v = random_qkv(batch, 4, 2, 1, 300, dim)

@@ -112,8 +112,19 @@ PRODUCED = {
     + [(name, "token", width) for name in PRODUCED for width in (50, 4096)],
 )
 def test_producers(backend, name, scheme, width):
+    check_producer(backend, name, scheme, width, rows=19)
+
+
+@kernels
+@pytest.mark.parametrize("name", PRODUCED)
+@pytest.mark.parametrize("width", [50, 576])
+def test_producers_of_a_few_short_rows(backend, name, width):
+    check_producer(backend, name, "token", width, rows=3)
+
+
+def check_producer(backend, name, scheme, width, rows):
     producer, has_other, has_weight = PRODUCED[name]
-    x, other = (torch.randn(19, 2, width, device=DEVICE) * 2).bfloat16().unbind(1)
+    x, other = (torch.randn(rows, 2, width, device=DEVICE) * 2).bfloat16().unbind(1)
     operands = (
         other if has_other else None,
         torch.randn(width, device=DEVICE) if has_weight else None,

@@ -40,7 +40,8 @@ def compile_generation(model: Model, *, backend: Any = None, **settings: Any) ->
 
     @functools.wraps(forward)
     def step(*args: Any, **kwargs: Any) -> Any:
-        cache, tokens = kwargs.get("past_key_values"), kwargs.get("input_ids")
+        cache: Any = kwargs.get("past_key_values")
+        tokens = kwargs.get("input_ids")
         is_static = cache is not None and cache.is_compileable
         if is_static and cache.is_initialized and tokens is not None and tokens.shape[1] == 1:
             torch.compiler.cudagraph_mark_step_begin()

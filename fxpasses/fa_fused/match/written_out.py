@@ -104,7 +104,7 @@ def _product(node: Any) -> tuple[Any, Any, bool] | None:
         terms = node.args[0].replace(" ", "").replace("->", ",").split(",")
         if len(terms) != 3 or len(set(terms[0] + terms[2][-1:])) != 5 or len(terms[0]) != 4:
             return None
-        batch, (row, summed), column = terms[0][:2], terms[0][2:], terms[2][-1]
+        batch, row, summed, column = terms[0][:2], terms[0][2], terms[0][3], terms[2][-1]
         over_last = terms[1] == batch + column + summed
         if terms[2] != batch + row + column or not (
             over_last or terms[1] == batch + summed + column

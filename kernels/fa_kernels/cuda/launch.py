@@ -75,8 +75,10 @@ def _layout(name: str) -> tuple[dict[str, bool], struct.Struct]:
 def _launcher(
     name: str, constants: Constants, blocks: int, threads: int, shared_bytes: int, overlaps: bool
 ) -> Callable[[bytes], None]:
+    import triton
     from cuda.bindings import driver
 
+    current_stream = triton.runtime.driver.active.get_current_stream  # it makes no Stream object
     device = torch.cuda.current_device()
     function = _function(name, tuple(constants.items()), device, shared_bytes)
     pointers = ctypes.c_char_p * 1
@@ -99,7 +101,7 @@ def _launcher(
 
     def enqueue(packed: bytes) -> None:
         params = pointers(packed)
-        stream = torch.cuda.current_stream(device).cuda_stream
+        stream = current_stream(device)
         config = configs.get(stream) or configured(stream)
         (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
         if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:

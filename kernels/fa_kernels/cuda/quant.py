@@ -22,15 +22,21 @@ ELEMENTS = 16  # a thread's neighbours: 32 bytes in and 16 out
 _SCOPES = ("given", "group", "row", "apart")
 
 
-def _tiling(job: QuantJob) -> dict[str, int]:
+def _elements(job: QuantJob) -> int:
+    """A few short rows with a producer are bound by one thread's latency, and not by memory."""
+    is_tiny = job.producer and job.scope == "row" and job.rows <= 16 and job.width <= 1024
+    return 4 if is_tiny else ELEMENTS
+
+
+def _tiling(job: QuantJob, elements: int) -> dict[str, int]:
     """It depends on no count of rows, so one binary serves them all."""
-    vectors = ceil_div(job.width, ELEMENTS)
+    vectors = ceil_div(job.width, elements)
     threads, lanes, repeats = 128, 128, 2
     if job.holds_rows and vectors > 512 and job.producer is None:
         repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
     if job.holds_rows:
         repeats = max(repeats, ceil_div(vectors, 1024))
-        lanes = max(ceil_div(vectors, repeats), job.scheme.group_size // ELEMENTS)
+        lanes = max(ceil_div(vectors, repeats), job.scheme.group_size // elements)
         lanes = power_of_two(lanes) if lanes <= 32 else ceil_div(lanes, 32) * 32
         threads, repeats = threads if lanes <= 32 else lanes, ceil_div(vectors, lanes)
     if job.holds_rows or (job.scope == "apart" and job.scale_count > 1):
@@ -47,7 +53,8 @@ def _is_aligned(x: Tensor | None) -> bool:
 
 def quantize_into(job: QuantJob, outputs: QuantOutputs, inputs: QuantInputs) -> None:
     x, given, other, weight = inputs
-    tiling = _tiling(job)
+    elements = _elements(job)
+    tiling = _tiling(job, elements)
     blocks = ceil_div(job.rows * tiling["ROW_VECTORS"], tiling["THREADS"] * tiling["REPEATS"])
     blocks_a_scale = blocks // job.scale_count if job.scope == "apart" else blocks
     partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
@@ -57,8 +64,8 @@ def quantize_into(job: QuantJob, outputs: QuantOutputs, inputs: QuantInputs) -> 
         **tiling,
         "Weight": x.dtype if weight is None else weight.dtype,
         "WIDTH": job.width,
-        "ELEMENTS": ELEMENTS,
-        "ALIGNED": job.width % ELEMENTS == 0 and all(map(_is_aligned, (x, other, weight))),
+        "ELEMENTS": elements,
+        "ALIGNED": job.width % elements == 0 and all(map(_is_aligned, (x, other, weight))),
         "PRODUCER": PRODUCERS.index(producer.kind) if job.producer else -1,
         "HAS_OTHER": other is not None,
         "HAS_WEIGHT": weight is not None,

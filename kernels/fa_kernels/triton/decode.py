@@ -41,9 +41,28 @@ from fa_kernels.triton.quant_steps import quant_constant, store_output
 
 
 @triton.jit
+def _rotated_by_butterflies(x, BLOCK: tl.constexpr):
+    """As `rotated`, whose matrix would take more shared memory than K and V do here."""
+    COUNT: tl.constexpr = x.shape[0] * x.shape[1] // BLOCK
+    blocks = tl.reshape(x.to(tl.float32), (COUNT, BLOCK))
+    for stage in tl.static_range(8):
+        if (1 << stage) < BLOCK:
+            even, odd = tl.split(tl.reshape(blocks, (COUNT, BLOCK // 2, 2)))
+            halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
+            blocks = tl.reshape(halves, (COUNT, BLOCK))
+    return tl.reshape(blocks, x.shape) * (BLOCK**-0.5)
+
+
+@triton.jit
+def _key_scales(scales, strides, first_key, kv_len, KEYS: tl.constexpr):
+    keys = first_key + tl.arange(0, KEYS)
+    return tl.load(scales + keys * strides[2], keys < kv_len, 0.0)
+
+
+@triton.jit
 def _attend_tile(
     acc, row_max, total, q, factor, k, k_stride, v, v_stride, k_tile_scales, first_key,
-    k_scales, k_scale_stride, v_scales, v_scale_stride, shift, softcap,
+    k_scales, v_scales, shift, softcap,
     first, end, span_first, span_end, mask_rows, key_stride, seen, kv_len,
     MASKED: tl.constexpr, MASK: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
     KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
@@ -61,9 +80,9 @@ def _attend_tile(
     NATURAL: tl.constexpr = MASK == "bias"
     headroom = None
     if k_scales is not None:
-        scores *= tl.load(k_scales + keys * k_scale_stride, used, 0.0).to(tl.float32)[None, :]
+        scores *= tl.where(used, k_scales.to(tl.float32), 0.0)[None, :]
         # Unwritten keys have the scale 0. The least one that is written is 2**-60.
-        by_key = tl.load(v_scales + keys * v_scale_stride, used, 0.0).to(tl.float32)
+        by_key = tl.where(used, v_scales.to(tl.float32), 0.0)
         headroom = tl.log2(tl.maximum(by_key, 2.0**-60)) * (1.0 / LOG2E if NATURAL else 1.0)
     if shift is not None:
         scores += shift[:, None]
@@ -114,7 +133,7 @@ def decode_kernel(
         centre = tl.load(k_centre + channels * k_centre_strides[3], mask=channels < DIM, other=0.0)
         logit_shift = tl.sum(q_tile.to(tl.float32) * centre, 1) * factor
     if PACKED_ROTATION > 1:
-        q_tile = rotated(q_tile, hadamard(PACKED_ROTATION, q_tile.dtype))
+        q_tile = _rotated_by_butterflies(q_tile, PACKED_ROTATION)
         if not FP8_QUERY:
             q_tile = q_tile.to(MODEL_DTYPE)
     if k_tile_scales is not None:
@@ -129,7 +148,6 @@ def decode_kernel(
             factor *= tl.load(k_scale).to(tl.float32)
     if v_scale is not None:
         v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
-    k_by_key = k_scale if PACKED_ROTATION > 0 else None
 
     first, end = key_ranges(bounds, bounds_strides, batch, queries, kv_len, CAUSAL)
     span_first, span_end = tl.min(first, 0), tl.max(end, 0)
@@ -155,11 +173,21 @@ def decode_kernel(
     if sinks is not None:
         sinks += heads * sinks_stride
     row_max, total = before_any_key(sinks, split == 0, ROWS, MASK == "bias")
+    if PACKED_ROTATION > 0:  # Triton does not load such narrow values ahead by itself
+        first_key = (clear_start + shift * PARTS) * KEYS
+        next_k = _key_scales(k_scale, k_scale_strides, first_key, kv_len, KEYS)
+        next_v = _key_scales(v_scale, v_scale_strides, first_key, kv_len, KEYS)
     for position in range(clear_start, clear_stop):
+        first_key = (position + shift * PARTS) * KEYS
+        k_by_key = None
+        v_by_key = None
+        if PACKED_ROTATION > 0:
+            k_by_key, v_by_key = next_k, next_v
+            next_k = _key_scales(k_scale, k_scale_strides, first_key + KEYS, kv_len, KEYS)
+            next_v = _key_scales(v_scale, v_scale_strides, first_key + KEYS, kv_len, KEYS)
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
-            (position + shift * PARTS) * KEYS,
-            k_by_key, k_scale_strides[2], v_scale, v_scale_strides[2], logit_shift, softcap,
+            first_key, k_by_key, v_by_key, logit_shift, softcap,
             first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
             False, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
@@ -167,10 +195,15 @@ def decode_kernel(
     for step in range(start, stop - clear_count):
         part = tl.where(step < clear_start, step, step + clear_count)
         tile = listed_tile(summary, part // PARTS, kv_len, LISTED_KEYS)
+        first_key = (tile * PARTS + part % PARTS) * KEYS
+        k_by_key = None
+        v_by_key = None
+        if PACKED_ROTATION > 0:
+            k_by_key = _key_scales(k_scale, k_scale_strides, first_key, kv_len, KEYS)
+            v_by_key = _key_scales(v_scale, v_scale_strides, first_key, kv_len, KEYS)
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
-            (tile * PARTS + part % PARTS) * KEYS,
-            k_by_key, k_scale_strides[2], v_scale, v_scale_strides[2], logit_shift, softcap,
+            first_key, k_by_key, v_by_key, logit_shift, softcap,
             first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
             True, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
