@@ -62,8 +62,8 @@ def build(name, attention, has_fp8):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_layer_fuses(name, attention, has_fp8):
-    if (name, attention) == ("gpt-oss", "sdpa"):
-        pytest.skip("SDPA has no sinks, so transformers refuses it")
+    if attention == "sdpa" and not getattr(transformers, f"{MODELS[name][0]}Model")._supports_sdpa:
+        pytest.skip("SDPA has no sinks or soft cap, so transformers refuses it")
     model = build(name, attention, has_fp8)
     inputs = torch.randint(64, (2, 40), device=DEVICE)
     if name == "ViT":
