@@ -52,6 +52,8 @@ ROUTES = [
     ({}, {"attention_backend": "cudnn"}, True, "cudnn", BF16, None, "no 8-bit operands"),
     ({}, {"attention_backend": "trtllm"}, True, "cuda", E4M3, None, "trtllm backend cannot"),
     ({"mask_kind": "bias"}, {}, True, "triton", E4M3, None, None),
+    ({"mask_kind": "bool"}, {}, True, "triton", E4M3, None, None),
+    ({"mask_kind": "keys"}, {}, True, "cuda", E4M3, None, None),
     ({"target": NAMED_TARGETS["sm100"]}, {}, True, "triton", E4M3, None, None),
     (SHORT, {"attention_backend": "cuda"}, True, "cuda", E4M3, None, None),
     ({}, {"attention_backend": "cuda"}, False, "cudnn", BF16, "neither", "needs an 8-bit query"),
