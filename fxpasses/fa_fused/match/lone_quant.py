@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import sympy
-import torch
 from torch import fx
 
+from fa_fused.checks import MODEL_DTYPES
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import (
@@ -55,7 +55,7 @@ def match_lone_quant(builder: Builder, node: fx.Node, may_guard: bool) -> LoneQu
     if x is None:
         return None
     x = _behind_views(x)[-1]
-    if dtype(x) not in (torch.bfloat16, torch.float16, torch.float32) or 0 in shape(x):
+    if dtype(x) not in MODEL_DTYPES or 0 in shape(x):
         raise NoMatch("its input is empty, or not bfloat16, float16 or float32")
     if may_guard:
         int(value(x).shape[-1])

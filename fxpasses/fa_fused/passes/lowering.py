@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fa_fused import torch_private
+from fa_fused.checks import MODEL_DTYPES
 from fa_fused.config import Settings
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
@@ -129,7 +130,7 @@ def _producer(quant: LoneQuant) -> Produced | None:
     made = quant.is_only_use and (match_norm(quant.x) or match_activation(quant.x))
     if not made or dtype(quant.x) not in (dtype(made.x), torch.float32):
         return None
-    if dtype(made.x) not in (torch.bfloat16, torch.float16, torch.float32):
+    if dtype(made.x) not in MODEL_DTYPES:
         return None
     operands = [operand for operand in (made.x, made.other) if operand]
     inside = fusability.between(operands, quant.x, [made.weight])

@@ -62,12 +62,13 @@ class AttentionBackend(abc.ABC):
 class PlannedBackend(AttentionBackend):
     """Over a paged cache, its launch plan decides its workspace and its kernel variants."""
 
-    @abc.abstractmethod
-    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan: ...
+    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
+        """By default the Triton kernel's, which also finishes a library's result."""
+        return plan.paged_plan(call)
 
-    @abc.abstractmethod
     def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
         """All that `paged_plan` may pick when only the sizes change."""
+        return plan.paged_tilings(call)
 
     @abc.abstractmethod
     def run_planned(

@@ -88,12 +88,6 @@ class LibraryBackend(PlannedBackend):
     ) -> AttentionOutputs:
         raise NotImplementedError
 
-    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
-        return plan.paged_plan(call)
-
-    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
-        return plan.paged_tilings(call)
-
     def run_planned(
         self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
     ) -> AttentionOutputs:

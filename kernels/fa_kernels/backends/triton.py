@@ -76,12 +76,6 @@ class TritonBackend(PlannedBackend):
 
         return attention(call, inputs, heads_first)
 
-    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
-        return plan.paged_plan(call)
-
-    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
-        return plan.paged_tilings(call)
-
     def run_planned(
         self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
     ) -> AttentionOutputs:
