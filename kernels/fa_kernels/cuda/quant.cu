@@ -7,7 +7,8 @@
 // launch, with FINDS_AMAX, which only leaves partial maxima.
 //
 // Constants: Weight, WIDTH, ELEMENTS, THREADS, LANES, REPEATS, ROW_VECTORS, ALIGNED, PRODUCER,
-// HAS_OTHER, HAS_WEIGHT, WEIGHT_OFFSET, ROUNDS, SCOPE, FINDS_AMAX, and those of quant_steps.cuh.
+// HAS_GIVEN, HAS_OTHER, HAS_WEIGHT, WEIGHT_OFFSET, ROUNDS, SCOPE, FINDS_AMAX, and those of
+// quant_steps.cuh.
 
 #include "quant_steps.cuh"
 
@@ -184,7 +185,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
 
   // What the first launch read last is still in the cache.
   const u32 block = SCOPE == APART ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const float given = read_or(p.given, 0, INFINITY);
+  const float given = HAS_GIVEN ? read_or(p.given, 0, INFINITY) : INFINITY;
   float amax = 0.0f;
   const u32 index = SCOPE == APART ? block / p.blocks_a_scale : 0;
   for (int i = threadIdx.x; SCOPE == APART && i < p.partials_a_scale; i += THREADS) {
@@ -207,7 +208,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
         p.scales[(start + share.column[r]) / QUANT_GROUP] = scale;
       }
     }
-    const Scaler scaled(scale);
+    const Scaler<HAS_GIVEN || QUANT_HAS_SCALE_MAX> scaled(scale);
     UNROLL
     for (float& value : share.values[r]) value = scaled(value);
     if (share.exists[r]) store_vector(p.codes + start, share.column[r], share.values[r]);

@@ -67,6 +67,7 @@ def quantize_into(job: QuantJob, outputs: QuantOutputs, inputs: QuantInputs) -> 
         "ELEMENTS": elements,
         "ALIGNED": job.width % elements == 0 and all(map(_is_aligned, (x, other, weight))),
         "PRODUCER": PRODUCERS.index(producer.kind) if job.producer else -1,
+        "HAS_GIVEN": given is not None,
         "HAS_OTHER": other is not None,
         "HAS_WEIGHT": weight is not None,
         "WEIGHT_OFFSET": float(producer.weight_offset),

@@ -11,7 +11,8 @@ INLINE float dynamic_scale(float amax) {
 }
 
 // clamp(x / scale). The cast to FP8 that follows saturates by itself.
-struct Scaler {
+// Unless MAY_CLIP, the scale is known to cover x.
+template <bool MAY_CLIP> struct Scaler {
   float scale, reciprocal;
 
   INLINE explicit Scaler(float scale) : scale(scale), reciprocal(__frcp_rn(scale)) {}
@@ -21,7 +22,7 @@ struct Scaler {
     if (!QUANT_INVERSE) {
       // One Newton step makes the product round as a true division would. The clamp keeps
       // infinities from turning into NaN in that step.
-      y = min_nan(max_nan(y, -1e6f), 1e6f);
+      if (MAY_CLIP) asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(y) : "f"(1e6f));
       y = fmaf(fmaf(y, scale, -x), -reciprocal, y);
     }
     return QUANT_BOUNDS ? min_nan(max_nan(y, QUANT_LOW), QUANT_HIGH) : y;
@@ -35,7 +36,7 @@ template <int LANES, int N> INLINE float quantize_output(float (&values)[N], flo
   UNROLL
   for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
   const float scale = QUANT_STATIC ? given : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
-  const Scaler scaled(scale);
+  const Scaler<QUANT_STATIC || QUANT_HAS_SCALE_MAX> scaled(scale);
   UNROLL
   for (float& x : values) x = scaled(x);
   return scale;
