@@ -26,7 +26,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 import harness
 from fa_kernels.call import AttentionInputs
 from fa_kernels.ops import ATTENTION
-from fa_kernels.packed import centre_of, pack
+from fa_kernels.packed import centre_of
+from fa_kernels.reference.packing import pack
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 PROMPT_TOKENS = 64  # which set the centre of an FP8Cache

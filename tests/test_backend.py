@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
 
 import fa_fused
 from fa_fused.passes import attention
@@ -42,6 +43,32 @@ def assert_fused(compiled):
     assert nodes == ["fa_fused::attention"]
     error = numerics.relative_error(dequantized(*output), dequantized(*layer(*inputs)))
     assert error < numerics.FP8_OUTPUT
+
+
+def test_compiled_code_skips_the_dispatcher():
+    compiled, inputs = (
+        torch.compile(layer, backend=fa_fused.backend(**PLAN)),
+        random_qkv(kv_heads=2),
+    )
+    _, (code,) = run_and_get_code(compiled, *inputs)
+    assert code.count("fa_fused.attention.default.direct(") == 1
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_short_prompts_in_a_dynamic_graph_stay_in_16_bits(is_padded):
+    def program(q, k, v, padding):
+        return programs.per_token(attend(q, k, v, padding if is_padded else None))
+
+    compiled = torch.compile(program, backend=fa_fused.backend(**PLAN), dynamic=True)
+    for length in (300, 9, 2700):
+        padding = (torch.arange(length, device=DEVICE) >= length // 2)[None]
+        inputs = *random_qkv(1, 2, q_len=length, dim=64), padding
+        with torch.compiler.set_stance("default" if length == 300 else "fail_on_recompile"):
+            error = numerics.relative_error(
+                *(dequantized(*f(*inputs)) for f in (compiled, program))
+            )
+        assert (error > 0.035) == (length == 2700)
+        assert error < numerics.FP8_BOTH
 
 
 def test_options_and_mode_reach_us_and_inductor():

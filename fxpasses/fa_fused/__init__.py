@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fa_fused import launching
 from fa_fused.compiler import backend, explain
 from fa_fused.fusion_pass import FusionPass
 from fa_fused.paged import append_kv, paged_attention
@@ -32,6 +33,8 @@ __all__ = [
     "warmup",
     "workspace_bytes",
 ]
+
+launching.use_shortcuts()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.marking import remove_barriers
 from fa_fused.passes.attention import fuse_attention
 from fa_fused.passes.cache_writes import join_cache_writes
+from fa_fused.passes.counters import batch_counters
 from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
 from fa_fused.passes.sharing import share_quants
@@ -40,6 +41,9 @@ def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite
                     route = {"emulate": site.emulated_target, "strict": settings.strict}
                     fused = fuse_prologue(builder, node, **route)
                     sites[index] = dataclasses.replace(site, prologue=fused)
+        if any(site.prologue for site in sites):
+            with _pass_over(graph, settings) as builder:
+                batch_counters(builder)
         with _pass_over(graph, settings) as builder:
             lower_quants(builder, settings, quants)
     if settings.strict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 aten = torch.ops.aten
 scaled_mm = torch._scaled_mm
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 FLASH = aten._scaled_dot_product_flash_attention.default
 ATTENTION_OPS = (
     FLASH,
@@ -28,6 +30,7 @@ ATTENTION_OPS = (
 )
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX = aten._unsafe_index.Tensor
+FOREACH_ADD = aten._foreach_add.Scalar
 FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
@@ -75,6 +78,9 @@ def compile_without_codegen(
                 patches["post_grad_custom_pre_pass"](graph.graph)
             else:
                 compile_fx._recursive_post_grad_passes(graph, is_inference=True)
+        for node in graph.graph.find_nodes(op="call_function", target=operator.getitem):
+            if not node.users:  # it may be left of an op that now works in place
+                graph.graph.erase_node(node)
         graph.recompile()
         run: Any = lambda args: graph(*args)  # noqa: E731
         run._boxed_call = True
@@ -93,6 +99,28 @@ def graph_breaks() -> list[str]:
         where = f"{Path(frame.filename).name}:{frame.lineno}" if frame else "an unknown place"
         breaks.append(f"{where} ({found.reason.strip().splitlines()[0].rstrip('.')})")
     return breaks
+
+
+def call_directly(op: Any, run: Callable[..., Any]) -> None:
+    """Has Inductor's code call ``run`` instead of ``op``, unless a profiler wants to see the op.
+
+    The way through the dispatcher and back into Python takes longer than the launch itself.
+    """
+    from torch._inductor.codegen import custom_extern_kernel_codegen as registry
+
+    profiler = torch.autograd.profiler
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return (op if profiler._is_profiler_enabled else run)(*args, **kwargs)
+
+    def write_call(node: Any, _: Any) -> None:
+        from torch._inductor.virtualized import V
+
+        node.python_kernel_name += ".direct"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    op.direct = direct
+    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = registry.CustomCodegen(write_call)
 
 
 def reset_cuda_graphs() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -35,11 +36,20 @@ class Write(NamedTuple):
 
     - "same": ``out[b, :, t]``;
     - "position": ``out[b, :, slots[t]]``, which has to exist, as under torch's indexing;
+    - "run": the same with ``slots + t``, where ``slots`` is one number;
     - "slot": slot ``slots[t]`` of a paged cache, if that exists.
+
+    An ``out`` of bytes is a packed cache. Its ``scale`` is then written too, at the same place.
+    A run of one token at position 0 also sets its ``centre``.
     """
 
     x: Tensor
     out: Tensor
-    place: Literal["same", "position", "slot"]
+    place: Literal["same", "position", "run", "slot"]
     scale: Tensor | None = None  # to divide by: one, or one for each head
     weight: Tensor | None = None  # of the norm
+    centre: Tensor | None = None  # dense, and only for a packed K
+
+    @property
+    def packs(self) -> bool:
+        return self.out.dtype == torch.uint8

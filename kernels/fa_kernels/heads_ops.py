@@ -14,15 +14,12 @@ from typing import Any
 from torch import Tensor
 
 from fa_kernels import rehearsal
-from fa_kernels.backends.triton import can_run_triton
 from fa_kernels.call import empty_outputs
-from fa_kernels.compiles import first_that_builds
 from fa_kernels.heads_call import Rotation, Tables, Write
 from fa_kernels.library import define
 from fa_kernels.reference import heads as reference
 from fa_kernels.replay import replayed
-from fa_kernels.scheme import FP8_DTYPES
-from fa_kernels.target import target_of
+from fa_kernels.running import by_triton_or_reference
 
 
 def _write_heads(
@@ -33,15 +30,10 @@ def _write_heads(
 
         write_heads(q, k, *rest)
 
-    if k.x.numel() == 0:
-        return
-    attempts = {"triton": by_triton, "reference": lambda: reference.write_heads(q, k, *rest)}
-    target = None if emulate else target_of(k.x.device)
-    if not (
-        target and can_run_triton(target) and (target.has_fp8 or k.out.dtype not in FP8_DTYPES)
-    ):
-        del attempts["triton"]
-    first_that_builds("RoPE or cache write", (q is None, k.place, k.out.dtype), attempts, strict)
+    by_reference = functools.partial(reference.write_heads, q, k, *rest)
+    what = "cache write" if q is None else "RoPE"
+    is_fp8 = k.out.dtype.itemsize == 1
+    by_triton_or_reference(what, k.x, by_triton, by_reference, is_fp8, emulate, strict)
 
 
 def _into_slots(run: Any, slots: Tensor, *tensors: Tensor | None, options: Any = ()) -> Any:
@@ -95,21 +87,36 @@ def _append_to_buffer(
     _append(slots, k, k_cache, k_scale, v, v_cache, v_scale)
 
 
+def _cache_writes(k: Tensor, place: Any, weight: Any, v: Tensor, *cache: Any) -> list[Write]:
+    k_cache, v_cache, k_scale, v_scale, *centre = cache
+    return [Write(k, k_cache, place, k_scale, weight, *centre), Write(v, v_cache, place, v_scale)]
+
+
+def _run_pack(tensors: Sequence[Any]) -> Sequence[Tensor]:
+    k, *stores, slots = tensors
+    place = "same" if slots is None else "run"
+    _write_heads(None, *_cache_writes(k, place, None, *stores), slots, None)
+    return ()
+
+
+def _pack_into(*tensors: Any) -> None:
+    replayed(_run_pack, tensors)
+
+
 def _empty_like(x: Tensor, heads_first: bool) -> Tensor:
     return empty_outputs(x, x.shape[3], None, heads_first).out
 
 
-def _run_rope(tensors: Sequence[Any], rotation: Rotation, *options: Any) -> Sequence[Tensor]:
+def _run_rope(tensors: Sequence[Any], *options: Any) -> Sequence[Tensor]:
     slots, q, k, cos, sin, q_weight, k_weight, *stores = tensors
-    heads_first, place, emulate, strict = options
+    heads_first, place, emulate, strict, *rotation = options
     q_write = Write(q, _empty_like(q, heads_first), "same", weight=q_weight)
+    v_write = None
     if stores:
-        v, k_cache, v_cache, k_scale, v_scale = stores
-        k_write = Write(k, k_cache, place, k_scale, k_weight)
-        v_write = Write(v, v_cache, place, v_scale)
+        k_write, v_write = _cache_writes(k, place, k_weight, *stores)
     else:
-        k_write, v_write = Write(k, _empty_like(k, heads_first), "same", weight=k_weight), None
-    tables = Tables(rotation, cos, sin)
+        k_write = Write(k, _empty_like(k, heads_first), "same", weight=k_weight)
+    tables = Tables(Rotation(**dict(rotation)), cos, sin)
     _write_heads(q_write, k_write, v_write, slots, tables, emulate=emulate, strict=strict)
     return (q_write.out,) if stores else (q_write.out, k_write.out)
 
@@ -122,7 +129,7 @@ def _rope(
     strict: bool = False,
     **rotation: Any,
 ) -> Any:
-    options = Rotation(**rotation), heads_first, place, emulate, strict
+    options = heads_first, place, emulate, strict, *rotation.items()
     if place == "same":
         return replayed(_run_rope, (None, *tensors), *options)
     if place == "slot":
@@ -156,6 +163,12 @@ APPEND_TO_BUFFER = define(
     _append_to_buffer,
     _no_result,
 )
+_PACKED = (
+    "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!) k_scale, Tensor(d!) v_scale,"
+    " Tensor(e!) centre"
+)
+# To a "run", or without ``slots`` to the "same" place.
+PACK_INTO = define(f"pack_into(Tensor k, {_PACKED}, Tensor? slots) -> ()", _pack_into, _no_result)
 
 # `Write`, `Tables` and `Rotation` describe the arguments.
 _ROTATED = "Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
@@ -172,6 +185,11 @@ ROPE = define(
 ROPE_AND_STORE = define(
     f"rope_and_store({_ROTATED}, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k_scale,"
     f" Tensor? v_scale, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
+    _rope,
+    _rope_shapes,
+)
+ROPE_AND_PACK = define(
+    f"rope_and_pack({_ROTATED}, {_PACKED}, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
     _rope,
     _rope_shapes,
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _library = torch.library.Library("fa_fused", "FRAGMENT")
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # by op
 
 
 def define(
@@ -20,4 +21,6 @@ def define(
     if only_in_graphs:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fa_fused::{name}", shapes, lib=_library)
-    return getattr(torch.ops.fa_fused, name).default
+    op = getattr(torch.ops.fa_fused, name).default
+    IMPLEMENTATIONS[op] = run
+    return op

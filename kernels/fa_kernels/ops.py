@@ -21,6 +21,7 @@ from fa_kernels.reference import mask as reference_mask
 from fa_kernels.replay import replayed
 from fa_kernels.running import run_on
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.selection import route_for_sizes
 from fa_kernels.target import NAMED_TARGETS, target_of
 
 
@@ -35,39 +36,35 @@ def _attention(
     emulate: str | None = None,
     strict: bool = False,
     softcap: float | None = None,
+    by_size: bool = False,
+    short_tiles: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here."""
-    options = (
-        scale,
-        backend,
-        query_dtype,
-        causal,
-        output_quant,
-        heads_first,
-        emulate,
-        strict,
-        softcap,
-    )
-    if tensors[1].dtype == torch.uint8:  # a packed cache
-        codes = (x.view(torch.float8_e4m3fn) for x in tensors[1:3])
-        tensors = (tensors[0], *codes, *tensors[3:])
-    if backend in ("triton", "cuda"):
-        return replayed(_plan_and_run, tensors, *options)
-    return _plan_and_run(tensors, *options)
+    """`AttentionInputs` describes the tensors. ``emulate`` names a GPU that is not here.
+
+    ``by_size``: the route was picked for symbolic sizes, and short tensors take the one that they
+    would get in a static graph. ``short_tiles`` is the mask's summary for a 16-bit query.
+    """
+    options = scale, causal, output_quant, heads_first, softcap
+    route = backend, query_dtype, emulate, strict, by_size
+    return replayed(_plan_and_run, (*tensors, short_tiles), *options, *route)
 
 
 def _plan_and_run(
     tensors: Sequence[Any],
     scale: float,
-    backend: str,
-    query_dtype: torch.dtype,
     causal: bool,
     output_quant: str | None,
     heads_first: bool,
+    softcap: float | None,
+    backend: str,
+    query_dtype: torch.dtype,
     emulate: str | None,
     strict: bool,
-    softcap: float | None,
+    by_size: bool,
 ) -> Sequence[Tensor]:
+    *tensors, short_tiles = tensors
+    if tensors[1].dtype == torch.uint8:  # a packed cache
+        tensors[1:3] = (x.view(torch.float8_e4m3fn) for x in tensors[1:3])
     inputs = AttentionInputs(*tensors)
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     batch, heads, q_len, head_dim = q.shape
@@ -95,6 +92,10 @@ def _plan_and_run(
     )
     if 0 in (batch, q_len, kv_len):
         return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
+    if by_size:
+        backend, call = route_for_sizes(backend, call)
+        if short_tiles is not None and not call.quantizes_query:
+            inputs = inputs._replace(tiles=short_tiles)
     return run_on(backend, call, emulate, strict, lambda on: on.run(call, inputs, heads_first))
 
 
@@ -128,7 +129,8 @@ ATTENTION = define(
     " Tensor? sinks, Tensor? k_centre, *,"
     " float scale, str backend, ScalarType query_dtype, bool causal=False,"
     " str? output_quant=None, bool heads_first=False, str? emulate=None,"
-    " bool strict=False, float? softcap=None) -> (Tensor, Tensor)",
+    " bool strict=False, float? softcap=None, bool by_size=False, Tensor? short_tiles=None)"
+    " -> (Tensor, Tensor)",
     _attention,
     _attention_shapes,
     only_in_graphs=True,

@@ -6,23 +6,24 @@ channels. Codes are e4m3, held as bytes so that any indexing op takes them. Scal
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fa_kernels.library import define
-from fa_kernels.plan import packed_rotation
-from fa_kernels.reference.attention import rotated_in_blocks
+from fa_kernels.reference import packing as reference
+from fa_kernels.replay import replayed
+from fa_kernels.running import by_triton_or_reference
 
-_LEAST_SCALE = 2.0**-60  # the decode kernel divides weights by it
 _CENTRE_SAMPLES = 16
 
 
 def centre_of(k: Tensor) -> Tensor:
     """``[batch, heads, 1, dim]``: a mean over some keys, which no single outlier can move."""
     tokens = k.shape[2]
-    if tokens == 1:  # the same result, without the work in every decode step
+    if tokens == 1:  # the same result, with less work
         return k.float().nan_to_num(0, 0, 0)
     picks = torch.arange(_CENTRE_SAMPLES, device=k.device) * tokens // _CENTRE_SAMPLES
     samples = k[:, :, picks].float().nan_to_num(0, 0, 0)
@@ -34,22 +35,22 @@ def centre_of(k: Tensor) -> Tensor:
     return inner_mean.where(count > 0, low.where(low.abs() < high.abs(), high))
 
 
-def pack(x: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The codes and the scales of K, which has a ``centre``, or of V."""
-    values = x.float()
-    if centre is not None:
-        values = rotated_in_blocks(values - centre, packed_rotation(x.shape[3])).float()
-    scales = (values.abs().amax(3, True) / 448).clamp_min(_LEAST_SCALE).bfloat16()
-    codes = (values / scales.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes.view(torch.uint8), scales
+def _run_unpack(tensors: Sequence[Any], dtype: torch.dtype) -> Sequence[Tensor]:
+    out = _unpacked_shape(*tensors, dtype)
+
+    def by_triton() -> None:
+        from fa_kernels.triton.packing import unpack_into
+
+        unpack_into(out, *tensors)
+
+    by_triton_or_reference(
+        "cache unpacking", out, by_triton, lambda: reference.unpack_into(out, *tensors), True
+    )
+    return (out,)
 
 
 def _unpack(codes: Tensor, scales: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:
-    values = codes.view(torch.float8_e4m3fn).float().mul_(scales)
-    if centre is not None:
-        with torch.autocast(codes.device.type, enabled=False):
-            values = rotated_in_blocks(values, packed_rotation(codes.shape[3])).add_(centre)
-    return values.to(dtype).contiguous()
+    return replayed(_run_unpack, (codes, scales, centre), dtype)[0]
 
 
 def _unpacked_shape(codes: Tensor, *rest: Any) -> Tensor:

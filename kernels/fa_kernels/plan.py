@@ -131,8 +131,8 @@ def paged_tilings(call: AttentionCall) -> list[Tiling]:
     return list(dict.fromkeys(tilings))
 
 
-def cuda_paged_plan(call: AttentionCall) -> DecodePlan:
-    """Larger blocks leave less to merge, but fill the GPU less evenly."""
+def cuda_plan(call: AttentionCall) -> DecodePlan:
+    """For an FP8 cache. Larger blocks leave less to merge, but fill the GPU less evenly."""
     if call.q_len is None:
         return DecodePlan(_HOPPER_PAGED_PREFILL, paged_row_tiles(call, HOPPER_ROWS), 1)
     small, medium, large = cuda_decode_plans(call)
@@ -147,7 +147,7 @@ def cuda_paged_plan(call: AttentionCall) -> DecodePlan:
     return medium if fills(medium) or medium.row_tiles * call.kv_heads < processors else small
 
 
-def cuda_paged_tilings(call: AttentionCall) -> list[Tiling]:
+def cuda_tilings(call: AttentionCall) -> list[Tiling]:
     if call.q_len is None:
         return [_HOPPER_PAGED_PREFILL]
     rows = 16 if call.group > 8 and not _is_wide(call) else 8
@@ -159,7 +159,7 @@ def cuda_paged_tilings(call: AttentionCall) -> list[Tiling]:
 def cuda_decode_plans(call: AttentionCall) -> list[DecodePlan]:
     """For each tiling, as many splits as can all run at once."""
     plans = []
-    for tiling in cuda_paged_tilings(call):
+    for tiling in cuda_tilings(call):
         row_tiles = paged_row_tiles(call, tiling.rows)
         filling = tiling.blocks * _target(call).multiprocessors // (row_tiles * call.kv_heads)
         plans.append(
@@ -190,17 +190,19 @@ def _has_short_queries(call: AttentionCall) -> bool:
 
 
 def paged_row_tiles(call: AttentionCall, rows: int) -> int:
-    assert call.paging and call.paging.tokens and call.batch is not None
+    assert call.batch is not None
     if call.q_len == 1:
         return call.batch * ceil_div(call.group, rows)
+    assert call.paging and call.paging.tokens
     # Each sequence may leave a tile partly empty, and so may the tokens that belong to none.
     return call.paging.tokens * call.group // rows + call.batch + 1
 
 
 def _reach(call: AttentionCall, new_tokens: int) -> int:
     """The keys that a tile of queries can reach: the window, and the tile's own new tokens."""
-    assert call.paging and call.kv_len is not None
-    return min(call.kv_len, call.paging.window + new_tokens) if call.paging.window else call.kv_len
+    assert call.kv_len is not None
+    window = call.paging and call.paging.window
+    return min(call.kv_len, window + new_tokens) if window else call.kv_len
 
 
 def _is_wide(call: AttentionCall) -> bool:

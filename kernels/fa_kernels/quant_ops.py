@@ -28,10 +28,11 @@ def _warn_once(backend: str, reason: str) -> None:
 def _plan_and_run(
     tensors: Sequence[Any],
     scheme_text: str,
-    producer: Producer | None,
+    made_by: tuple[Any, ...],
     backend: str,
     strict: bool,
 ) -> Sequence[Tensor]:
+    producer = Producer(*made_by) if made_by[0] else None
     inputs, scheme = QuantInputs(*tensors), QuantScheme.parse(scheme_text)
     target = target_of(inputs.x.device)
     if backend in ("cuda", "triton") and (reason := unsupported_quant(backend, target)):
@@ -62,9 +63,9 @@ def _quantize(
     emulate: str | None = None,
     strict: bool = False,
 ) -> Sequence[Tensor]:
-    made = Producer(producer, eps, weight_offset, rounds) if producer else None
+    made_by = producer, eps, weight_offset, rounds
     backend = "reference" if emulate else backend
-    return replayed(_plan_and_run, tensors, scheme, made, backend, strict)
+    return replayed(_plan_and_run, tensors, scheme, made_by, backend, strict)
 
 
 def _shapes(*tensors: Any, scheme: str, producer: str | None = None, **_: Any) -> Sequence[Tensor]:

@@ -11,6 +11,7 @@ and `launch`, and such a call runs in full each time.
 from __future__ import annotations
 
 import contextvars
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,12 @@ from torch.overrides import TorchFunctionMode
 from fa_kernels import compiles
 
 _MOST_RECORDINGS = 512  # a cache that grows by a token a step makes a new shape each step
-_VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze)
+_VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze, Tensor.view)
+
+
+def empty_on_current_gpu(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """`fa_fused.launching` puts a faster one in its place."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
 class _Launch(NamedTuple):
@@ -38,10 +44,8 @@ class _Recording(NamedTuple):
     launches: list[_Launch]
     results: list[int]
 
-    def replay(self, inputs: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
-        slots = [*inputs]
-        for shape, strides, dtype in self.allocations:
-            slots.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    def replay(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        slots = [*inputs, *itertools.starmap(empty_on_current_gpu, self.allocations)]
         for run, template, pointers, descriptors in self.launches:
             arguments = template.copy()
             for argument, slot in pointers:
@@ -103,7 +107,7 @@ class _Recorder(TorchFunctionMode):
         made: list[Any] = self._slots
         for slot, result in zip(slots, results, strict=True):
             made[slot] = result
-        allocations = [(t.shape, t.stride(), t.dtype) for t in made[self._input_count :]]
+        allocations = [(tuple(t.shape), t.stride(), t.dtype) for t in made[self._input_count :]]
         return _Recording(allocations, self._launches, slots)
 
 
@@ -137,19 +141,23 @@ def note_unrepeatable() -> None:
 def replayed(
     run: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None], *options: Hashable
 ) -> Sequence[Tensor]:
-    """``run(tensors, *options)``, which may depend on the tensors' layouts but not their values."""
-    first = next(tensor for tensor in tensors if tensor is not None)
+    """``run(tensors, *options)``, which may depend on the tensors' layouts but not their values.
+
+    One of the first two tensors is given.
+    """
+    first: Any = tensors[1 if tensors[0] is None else 0]
     if not _can_record(first) or _recorder.get() is not None:
         return run(tensors, *options)
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):  # Triton launches on the current one
+    device = first.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current one
             return replayed(run, tensors, *options)
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors
     ]
-    key = (run, first.get_device(), *layouts, *options)
+    key = (run, device, *layouts, *options)
     if (recording := _recordings.get(key)) is not None:
-        return recording.replay(tensors, first.device)
+        return recording.replay(tensors)
     if key in _recordings:
         return run(tensors, *options)
 

@@ -1,14 +1,18 @@
-"""Runs a routed call, and keeps it running if its kernel cannot be built."""
+"""Runs a call, and keeps it running if its kernel cannot be built."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 
+from torch import Tensor
+
 from fa_kernels.backends import BACKENDS, AttentionBackend, backend_for
 from fa_kernels.backends.reference import ReferenceBackend
+from fa_kernels.backends.triton import can_run_triton
 from fa_kernels.call import AttentionCall
 from fa_kernels.compiles import Result, first_that_builds
+from fa_kernels.target import target_of
 
 
 def run_on(
@@ -26,3 +30,22 @@ def run_on(
     attempts = {name: functools.partial(run, backend_for(name, call)) for name in names}
     kind = call.is_decode, call.resized(None, None, q_len=None, kv_len=None)
     return first_that_builds("attention", kind, attempts, strict)
+
+
+def by_triton_or_reference(
+    what: str,
+    like: Tensor,
+    by_triton: Callable[[], None],
+    by_reference: Callable[[], None],
+    needs_fp8: bool,
+    emulate: str | None = None,
+    strict: bool = False,
+) -> None:
+    """For the small kernels around attention, which only Triton has."""
+    if like.numel() == 0:
+        return
+    attempts = {"triton": by_triton, "reference": by_reference}
+    target = None if emulate else target_of(like.device)
+    if not (target and can_run_triton(target) and (target.has_fp8 or not needs_fp8)):
+        del attempts["triton"]
+    first_that_builds(what, (what, needs_fp8, like.dtype, like.shape[-1]), attempts, strict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -32,6 +33,8 @@ class Route:
 
 def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
     """``call`` has a model-dtype query. ``consents``: its output or its cache is FP8 already."""
+    if call.is_packed and not call.is_decode:  # by design, so it is no fallback
+        call = dataclasses.replace(call, kv_dtype=call.dtype, is_packed=False)
     forced = policy.attention_backend
     if forced == "auto":
         return _select_among(auto_order(call), call, policy, consents)
@@ -43,6 +46,14 @@ def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
     refusal = f"the {forced} backend cannot serve: {why_not}"
     others = tuple(reason for reason in route.fallbacks if reason != why_not)
     return dataclasses.replace(route, fallbacks=(refusal, *others))
+
+
+@functools.lru_cache(maxsize=1024)
+def route_for_sizes(backend: str, call: AttentionCall) -> tuple[str, AttentionCall]:
+    """``call`` was routed by `auto` for symbolic sizes, and now has its real ones."""
+    policy = Policy(qk_format="int8" if call.query_dtype == torch.int8 else "fp8")
+    route = select(dataclasses.replace(call, query_dtype=call.dtype), policy, call.quantizes_query)
+    return (route.backend, route.call) if route.backend and not route.fallbacks else (backend, call)
 
 
 def _select_among(

@@ -85,6 +85,7 @@ def test_decode_reads_the_codes_directly(name):
     eager, report = step(tokens[:, 20:21]), explain(step, tokens[:, 21:], strict=True)
     assert [site.query_dtype for site in report.sites] == [E4M3] * 2
     assert "unpack_cache" not in report.graphs[0]
+    assert report.graphs[0].count("rope_and_pack") == {"llama": 2, "window": 0, "soft cap": 1}[name]
     exact = model(tokens, attention_mask=padding[:, :22]).logits
     for ours, expected in ((eager, exact[:, 20]), (report.output, exact[:, 21])):
         assert numerics.relative_error(ours, expected) < numerics.FP8_ATTENTION
@@ -98,3 +99,19 @@ def test_beams_take_their_scales_and_centre_along():
     ours = cache.update(k[:, :, 5:], v[:, :, 5:], 0)
     for result, expected in zip(ours, (k, v * 9), strict=True):
         assert numerics.relative_error(result[0, :, :5], expected[1, :, :5]) < numerics.FP8_OUTPUT
+
+
+def test_compiled_prefill_is_no_fallback(caplog):
+    model, tokens = tiny_decoder(), torch.randint(64, (2, 40), device=DEVICE)
+    cache = new_cache()
+    report = explain(lambda tokens: model(tokens, past_key_values=cache).logits, tokens)
+    assert [(site.fused, site.fallback) for site in report.sites] == [(True, False)] * 2
+    assert not [record for record in caplog.records if record.name == "fa_fused"]
+    assert numerics.relative_error(report.output, model(tokens).logits) < numerics.FP8_ATTENTION
+
+
+def test_another_batch_size_is_refused():
+    cache, (k, v) = new_cache(), states(3)
+    cache.update(k, v, 0)
+    with pytest.raises(ValueError, match="make a new one for another batch"):
+        cache.update(k[:1], v[:1], 0)

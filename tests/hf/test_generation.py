@@ -62,6 +62,18 @@ def test_longer_calls_agree_with_eager_and_recompile_no_more_than_stock(cache):
     assert 2 <= ours <= graphs_for(stock, eager, cache)
 
 
+def test_decode_steps_ask_for_cuda_graphs():
+    modes = []
+
+    def eager(module, _, mode=None):
+        modes.append(mode)
+        return module
+
+    model = fa_fused.hf.compile_generation(tiny_decoder(num_hidden_layers=1), backend=eager)
+    model.generate(torch.ones(1, 5, dtype=torch.int64, device=DEVICE), max_new_tokens=3)
+    assert modes == [None, "reduce-overhead"]
+
+
 def test_a_model_that_cannot_generate():
     with pytest.raises(TypeError, match="has no generate"):
         fa_fused.hf.compile_generation(torch.nn.Linear(1, 1))

@@ -11,6 +11,7 @@ import torch
 
 from fa_kernels import packed
 from fa_kernels.plan import decode_plan
+from fa_kernels.reference.packing import pack
 from fa_kernels.reference.quant import quantize
 from fa_kernels.scheme import QuantScheme
 from support import numerics, programs, routes
@@ -182,7 +183,7 @@ def test_packed_cache(batch, dim, softcap, precision):
     q, k, v = random_qkv(batch, 4, 2, 1, 300, dim)
     k, v = k + 1, v * 2.0 ** torch.randint(-20, 12, (batch, 2, 300, 1), device=DEVICE)
     centre = packed.centre_of(k)
-    (k, k_scale), (v, v_scale) = packed.pack(k, centre), packed.pack(v, None)
+    (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
     options = {"k_scale": k_scale, "v_scale": v_scale, "k_centre": centre, "softcap": softcap}
     codes = k.view(E4M3), v.view(E4M3)
     out = routes.run("triton", q, *codes, query_dtype=PRECISIONS[precision], **options).out

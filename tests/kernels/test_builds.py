@@ -39,7 +39,8 @@ def test_every_kernel_builds_for_sm90():
         {"q_len": 1024, "dim": 128, "fp8": True, "quant": "token"},
         {"q_len": 1024, "dim": 128, "mask": "keys", "quant": "static"},
         {"q_len": 1, "dim": 128, "mask": "keys", "quant": "group group_size=128"},
-        {"q_len": 4, "dim": 64, "fp8": True, "cache": True, "quant": "tensor", "features": True},
+        {"q_len": 4, "dim": 64, "fp8": True, "cache": True, "quant": "tensor", "features": True}
+        | {"packed": True},
         {"q_len": 1024, "dim": 256, "mask": "bias", "features": True},
         {"q_len": 1, "dim": 128, "fp8": True, "cache": True, "page": 64},
         {"q_len": 40, "dim": 128, "fp8": True, "cache": True, "page": 16},
@@ -48,6 +49,7 @@ def test_every_kernel_builds_for_sm90():
         {"op": "quant", "backend": "triton", "scheme": "group group_size=128", "producer": "gelu"},
         {"op": "heads", "place": "slot", "pairs": 64, "eps": 1e-6},
         {"op": "heads", "place": "position", "pairs": 16, "interleaved": True},
+        {"op": "heads", "place": "run", "pairs": 64},
     )
     sources = Path(fa_kernels.__file__).parent.glob("triton/*.py")
     kernels = {
@@ -73,12 +75,13 @@ def test_every_cuda_kernel_builds_for_sm90():
         {"op": "quant", "backend": "cuda", "scheme": "tensor", "producer": "rms_norm"},
         {"op": "quant", "backend": "cuda", "scheme": "group group_size=128", "producer": "gelu"},
         cuda | {"q_len": 1024, "dim": 256, "fp8": "int8", "mask": "bool", "quant": "static"},
+        cuda | {"q_len": 1, "cache": True, "packed": True, "mask": "keys"},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.glob("cuda/*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
     # More waits would mean that ptxas has serialized the MMAs.
     assert calls[0]["prefill.cu"]["waits"] == calls[1]["paged_prefill.cu"]["waits"] == 2
-    assert calls[2]["paged_decode.cu"]["spills"] == 0
+    assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["packed_decode.cu"]["spills"] == 0
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
 
 

@@ -5,7 +5,8 @@ import torch
 
 from fa_kernels.heads_call import Rotation, Tables, Write
 from fa_kernels.reference import heads as reference
-from fa_kernels.triton import heads
+from fa_kernels.reference import packing as reference_packing
+from fa_kernels.triton import heads, packing
 from support import numerics
 from support.compiling import DEVICE
 from support.programs import E4M3
@@ -19,13 +20,14 @@ ROTATIONS = [
 
 
 @pytest.mark.parametrize("rotation", ROTATIONS, ids=str)
-@pytest.mark.parametrize("place", ["same", "position", "slot"])
+@pytest.mark.parametrize("place", ["same", "position", "run", "slot"])
 def test_against_reference(rotation, place):
     batch = 1 if place == "slot" else 2
     qkv = torch.randn(batch, 3, 15, 80, device=DEVICE).bfloat16().transpose(1, 2)
     tables = Tables(rotation, *torch.randn(2, batch, 1, 3, 80, device=DEVICE))
     weights = torch.randn(2, 80, device=DEVICE).bfloat16() if rotation.eps else (None, None)
     slots = torch.tensor([5, -1, 7 if place == "position" else 12], device=DEVICE)
+    slots = slots[0] if place == "run" else slots
     scale = torch.rand(3, device=DEVICE) + 0.1 if place == "slot" else None
     results = []
     for module in (heads, reference):
@@ -42,3 +44,32 @@ def test_against_reference(rotation, place):
         results.append((out, *caches.float()))
     for ours, expected in zip(*results, strict=True):
         assert numerics.relative_error(ours, expected) < 0.003
+
+
+@pytest.mark.parametrize(("start", "tokens"), [(0, 1), (4, 1), (0, 3), (None, 9)])
+@pytest.mark.parametrize(
+    ("dim", "rotation"),
+    [(64, Rotation(32, eps=1e-6)), (256, Rotation(128, interleaved=True)), (96, None), (40, None)],
+)
+def test_packing_against_reference(dim, rotation, start, tokens):
+    """Only a single token at position 0 sets the centre."""
+    k, v = (torch.randn(2, 2, tokens, 3, dim, device=DEVICE) + 1).bfloat16().transpose(2, 3)
+    tables = rotation and Tables(rotation, *torch.randn(2, 2, 1, tokens, dim, device=DEVICE))
+    place, slots = ("same", None) if start is None else ("run", torch.tensor(start, device=DEVICE))
+    old_centre, results = torch.rand(2, 3, 1, dim, device=DEVICE), []
+    for writer, reader in ((heads, packing), (reference, reference_packing)):
+        codes = torch.zeros(2, 2, 3, 9, dim, device=DEVICE, dtype=torch.uint8)
+        scales, centre = torch.zeros_like(codes[..., :1]).bfloat16(), old_centre.clone()
+        stored = Write(k, codes[0], place, scales[0], centre=centre)
+        writer.write_heads(None, stored, Write(v, codes[1], place, scales[1]), slots, tables)
+        assert torch.equal(centre, old_centre) == ((start, tokens) != (0, 1))
+        unpacked = torch.empty(codes.shape, device=DEVICE)
+        reader.unpack_into(unpacked[0], codes[0], scales[0], centre)
+        reader.unpack_into(unpacked[1], codes[1], scales[1], None)
+        results.append((*unpacked, centre))
+    for ours, expected in zip(*results, strict=True):
+        assert numerics.relative_error(ours, expected) < 0.005
+    assert torch.equal(results[0][1], results[1][1])
+    assert (
+        numerics.relative_error(unpacked[1].narrow(2, start or 0, tokens), v) < numerics.FP8_OUTPUT
+    )

@@ -153,6 +153,27 @@ def test_the_cache_is_written_in_place(step):
         assert numerics.relative_error(cache.float(), expected.float()) < numerics.MODEL_DTYPE
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_positions_and_counters_take_no_launch_in_each_layer(step):
+    def program(given, layers):
+        outputs = []
+        for k_cache, v_cache, length in layers:
+            positions = torch.arange(0, 3 * step, step, device=DEVICE) + length
+            length += 3
+            outputs.append(static_step(*given, k_cache, v_cache, positions))
+        return torch.stack(outputs)
+
+    given = inputs(3)
+    ours = [(*caches(static_step)[:2], torch.tensor(n, device=DEVICE)) for n in (2, 7)]
+    theirs = [[x.clone() for x in layer] for layer in ours]
+    report = fa_fused.explain(program, strict=True, **PLAN)(given, ours)
+    assert report.graphs[0].count("place='run'") == (2 if step == 1 else 0)
+    assert report.graphs[0].count("_foreach_add") == 1
+    error = numerics.relative_error(report.output, program(given, theirs))
+    assert error < 2 * numerics.MODEL_DTYPE
+    assert [layer[2].item() for layer in ours] == [5, 10]
+
+
 def test_the_setting_turns_it_off():
     arguments = *inputs(3), *caches(static_step)
     assert prologue(static_step, *arguments, fuse_prologue=False) is None

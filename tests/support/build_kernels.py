@@ -15,6 +15,7 @@ from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import NAMED_TARGETS
 from fa_kernels.triton import library_inputs
 from fa_kernels.triton.heads import write_heads
+from fa_kernels.triton.packing import unpack_into
 from support import offline, programs, routes
 
 
@@ -31,8 +32,13 @@ def heads(target, place, **rotation):
     x, slots = torch.zeros(1, 8, 2, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int64)
     cache, scale = (x.to(programs.E4M3), torch.ones(1)) if place == "slot" else (x, None)
     stored = Write(x, cache, place, scale, x[0, 0, 0])
+    if place == "run":
+        stored = Write(x, x.byte(), place, x[..., :1], centre=x.float())
+        unpack_into(x, stored.out, stored.scale, stored.centre)
     tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
-    write_heads(Write(x, x, "same"), stored, stored._replace(weight=None), slots, tables)
+    write_heads(
+        Write(x, x, "same"), stored, stored._replace(weight=None, centre=None), slots, tables
+    )
 
 
 def attention(
@@ -46,6 +52,7 @@ def attention(
     page=0,
     by="triton",
     features=False,
+    packed=False,
 ):
     kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
@@ -63,7 +70,7 @@ def attention(
         options["out_scale"] = torch.ones(1)
     if features:
         options |= {"softcap": 30.0, "sinks": torch.ones(32)}
-    if features and cache:
+    if packed:
         options["k_scale"] = options["v_scale"] = torch.ones(1, 8, kv_len, 1).bfloat16()
         options["k_centre"] = torch.ones(1, 8, 1, dim)
     if not page:

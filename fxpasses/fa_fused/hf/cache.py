@@ -10,12 +10,15 @@ from torch import Tensor
 from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from fa_fused.torch_private import mark_static
-from fa_kernels.packed import UNPACK, centre_of, pack
+from fa_kernels.heads_ops import PACK_INTO
+from fa_kernels.packed import UNPACK, centre_of
 
 
 class _Packed(StaticLayer):
     """Keeps codes where its base class keeps K and V, and their scales in a twin of that class."""
 
+    keys: Tensor
+    values: Tensor
     scales: Any
     centre: Tensor
 
@@ -33,36 +36,55 @@ class _Packed(StaticLayer):
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        key_states, value_states = key_states.detach(), value_states.detach()
-        # The first keys of each sequence set the centre, so nothing is left of a warm-up run.
-        is_empty = self.get_seq_length() == 0
-        if isinstance(is_empty, Tensor):
-            self.centre.copy_(centre_of(key_states).where(is_empty, self.centre))
-        elif is_empty:
-            self.centre.copy_(centre_of(key_states))
-        (k, k_scales), (v, v_scales) = pack(key_states, self.centre), pack(value_states, None)
-        k, v = super().update(k, v)
-        k_scales, v_scales = self.scales.update(k_scales, v_scales)
+        self._check(key_states, value_states)
+        k, v, k_scales, v_scales = self._store(key_states.detach(), value_states.detach())
         dtype = key_states.dtype
         return UNPACK(k, k_scales, self.centre, dtype), UNPACK(v, v_scales, None, dtype)
+
+    def _check(self, k: Tensor, v: Tensor) -> None:
+        for new, held in ((k, self.keys), (v, self.values)):
+            expected = (*held.shape[:2], k.shape[2], held.shape[3])
+            if new.shape != expected or new.device != held.device:
+                raise ValueError(
+                    f"this FP8Cache takes states of shape {expected} on {held.device},"
+                    f" not {tuple(new.shape)} on {new.device}; make a new one for another batch"
+                )
+
+    def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """Returns the codes and the scales to attend to."""
+        # The first keys of each sequence set the centre, so nothing is left of a warm-up run.
+        if k.shape[2] > 1:  # or else the op does this
+            self.centre.copy_(centre_of(k).where(self.cumulative_length == 0, self.centre))
+        stores = self.keys, self.values, self.scales.keys, self.scales.values
+        PACK_INTO(k, v, *stores, self.centre, self.cumulative_length)
+        self.cumulative_length.add_(k.shape[2])
+        return stores
 
     def reset(self) -> None:
         super().reset()
         self.scales.reset()
 
-    def crop(self, *args: Any, **kwargs: Any) -> None:
-        super().crop(*args, **kwargs)  # type: ignore[misc]
-        self.scales.crop(*args, **kwargs)
-
     def reorder_cache(self, beam_idx: Any) -> None:
-        super().reorder_cache(beam_idx)
-        self.scales.reorder_cache(beam_idx)
-        if self.is_initialized:
-            self.centre.copy_(self.centre[beam_idx.to(self.centre.device)])
+        if not self.is_initialized:
+            return
+        for tensor in (self.keys, self.values, self.scales.keys, self.scales.values, self.centre):
+            tensor.copy_(tensor[beam_idx.to(tensor.device)])
 
 
 class _PackedWindow(_Packed, StaticSlidingWindowLayer):
-    pass
+    """Leaves it to transformers to place the new tokens, and to slide the window."""
+
+    def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        if self.get_seq_length() == 0:
+            self.centre.copy_(centre_of(k))
+        codes = [x.new_empty(x.shape, dtype=torch.uint8) for x in (k, v)]
+        scales = [x.new_empty((*x.shape[:3], 1), dtype=torch.bfloat16) for x in (k, v)]
+        PACK_INTO(k, v, *codes, *scales, self.centre, None)
+        return *StaticSlidingWindowLayer.update(self, *codes), *self.scales.update(*scales)
+
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        super().crop(*args, **kwargs)  # type: ignore[misc]
+        self.scales.crop(*args, **kwargs)
 
 
 _PACKED = {StaticLayer: _Packed, StaticSlidingWindowLayer: _PackedWindow}

@@ -40,7 +40,7 @@ def compile_generation(model: Model, *, backend: Any = None, **settings: Any) ->
 
     @functools.wraps(forward)
     def step(*args: Any, **kwargs: Any) -> Any:
-        cache: Any = kwargs.get("past_key_values")
+        cache = _cache_in(kwargs)
         tokens = kwargs.get("input_ids")
         is_static = cache is not None and cache.is_compileable
         if is_static and cache.is_initialized and tokens is not None and tokens.shape[1] == 1:
@@ -56,16 +56,18 @@ def compile_generation(model: Model, *, backend: Any = None, **settings: Any) ->
     def generate_compiled(*args: Any, **kwargs: Any) -> Any:
         config = kwargs.get("generation_config") or owner.generation_config
         wants_cache = kwargs.get("use_cache", config.use_cache) is not False
-        if (
-            wants_cache
-            and kwargs.get("past_key_values") is None
-            and not config.cache_implementation
-        ):
+        if wants_cache and _cache_in(kwargs) is None and not config.cache_implementation:
             kwargs.setdefault("cache_implementation", "static")
         return generate(*args, **kwargs | {"disable_compile": True})
 
     owner.forward, owner.generate = step, generate_compiled
     return model
+
+
+def _cache_in(arguments: dict[str, Any]) -> Any:
+    """Newer versions of transformers have the shorter name."""
+    cache = arguments.get("cache")
+    return arguments.get("past_key_values") if cache is None else cache
 
 
 def _tensors_in(holder: Any) -> Iterator[Tensor]:

@@ -82,7 +82,11 @@ class _Tracer:
         if not dim.is_Integer:
             raise NoMatch
         self.dim, self._result = int(dim), result
+        # Each channel asks the same questions of the same nodes.
         self._trailing = functools.cache(self._trailing_sizes)
+        self._shape, self._name, self._arguments, self._narrow, self._keeps_order = map(
+            functools.cache, (shape, op_name, arguments, before_widening, keeps_order)
+        )
 
     def _trailing_sizes(self, node: fx.Node) -> tuple[int, ...] | None:
         leading, trailing = shape(node)[: len(self._leading)], shape(node)[len(self._leading) :]
@@ -90,7 +94,7 @@ class _Tracer:
         return tuple(map(int, trailing)) if fits and trailing else None
 
     def terms(self, node: fx.Node, index: tuple[int, ...], in_product: bool) -> list[_Term]:
-        sizes, name = self._trailing(node), op_name(node)
+        sizes, name = self._trailing(node), self._name(node)
         if sizes is None:
             raise NoMatch
         is_whole = sizes == (self.dim,)
@@ -103,18 +107,18 @@ class _Tracer:
             return self._concatenated(node, index, in_product)
         if name in ("slice", "select") and not is_whole:
             return self._part(node, index)
-        if is_float_cast(node) and (before_widening(node) is not node or node is self._result):
+        if is_float_cast(node) and (self._narrow(node) is not node or node is self._result):
             return self.terms(source(node), index, in_product)
-        if keeps_order(node) and is_below and (inner := self._trailing(source(node))):
+        if self._keeps_order(node) and is_below and (inner := self._trailing(source(node))):
             return self.terms(source(node), _reshaped(index, sizes, inner), in_product)
         if is_whole:
             return [_Term(node, index[0])]
-        if not name and op_name(split := source(node)) in ("split", "split_with_sizes"):
+        if not name and self._name(split := source(node)) in ("split", "split_with_sizes"):
             return self._piece(split, node.args[1], index)  # type: ignore[arg-type]
         raise NoMatch
 
     def _axis(self, node: fx.Node, dim: int) -> int:
-        axis = dim % len(shape(node)) - len(self._leading)
+        axis = dim % len(self._shape(node)) - len(self._leading)
         if axis < 0:
             raise NoMatch
         return axis
@@ -123,21 +127,25 @@ class _Tracer:
         if node.kwargs or not all(map(is_tensor, node.args)):
             raise NoMatch
         a, b = node.all_input_nodes * (3 - len(node.all_input_nodes))
-        if op_name(node) != "mul":
+        if self._name(node) != "mul":
             if self._trailing(a) != self._trailing(b):
                 raise NoMatch
             second = self.terms(b, index, False)
             return self.terms(a, index, False) + (
-                _negated(second) if op_name(node) == "sub" else second
+                _negated(second) if self._name(node) == "sub" else second
             )
-        data, table = (a, b) if shape(a) == shape(node) else (b, a)
-        if len(index) != 1 or shape(data) != shape(node) or shape(table)[-1:] != shape(node)[-1:]:
+        data, table = (a, b) if self._shape(a) == self._shape(node) else (b, a)
+        if (
+            len(index) != 1
+            or self._shape(data) != self._shape(node)
+            or self._shape(table)[-1:] != self._shape(node)[-1:]
+        ):
             raise NoMatch
         terms = self.terms(data, index, True)
-        return [term._replace(table=before_widening(table), entry=index[0]) for term in terms]
+        return [term._replace(table=self._narrow(table), entry=index[0]) for term in terms]
 
     def _concatenated(self, node: fx.Node, index: tuple[int, ...], in_product: bool) -> list[_Term]:
-        given = arguments(node)
+        given = self._arguments(node)
         axis = self._axis(node, given["dim"])
         position = index[axis]
         for piece in given["tensors"]:
@@ -149,20 +157,20 @@ class _Tracer:
         raise NoMatch
 
     def _part(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
-        given, whole = arguments(node), source(node)
+        given, whole = self._arguments(node), source(node)
         axis, sizes = self._axis(whole, given["dim"]), self._trailing(whole)
         edges = [given.get(name) for name in ("start", "end", "step", "index")]
         if sizes is None or any(isinstance(edge, fx.Node) for edge in edges):
             raise NoMatch
         positions = range(sizes[axis])
-        if op_name(node) == "select":
+        if self._name(node) == "select":
             index = (*index[:axis], positions[given["index"]], *index[axis:])
         else:
             index = _with(index, axis, positions[slice(*edges[:3])][index[axis]])
         return self.terms(whole, index, True)
 
     def _piece(self, split: fx.Node, number: int, index: tuple[int, ...]) -> list[_Term]:
-        axis = self._axis(source(split), arguments(split)["dim"])
+        axis = self._axis(source(split), self._arguments(split)["dim"])
         earlier = split.meta["val"][:number]
         start = sum(int(piece.shape[len(self._leading) + axis]) for piece in earlier)
         return self.terms(source(split), _with(index, axis, start + index[axis]), True)

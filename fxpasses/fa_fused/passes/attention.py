@@ -127,9 +127,7 @@ class _Fuser:
         policy: Settings,
     ) -> tuple[fx.Node, dict[fx.Node, fx.Node]]:
         """Our node, and what is to take the place of each node that others read."""
-        builder, call = self.builder, route.call
-        is_unsized = call.paging and call.q_len is None and None in (call.batch, call.paging.tokens)
-        by_size = is_unsized and route.backend != "triton" and policy.attention_backend == "auto"
+        builder = self.builder
         out, scales = site.build(
             builder,
             route.call,
@@ -139,9 +137,21 @@ class _Fuser:
             output_quant=str(quant.scheme) if quant else None,
             emulate=emulate,
             strict=self._settings.strict,
-            **({"by_size": True} if by_size else {}),
+            **({"by_size": True} if _is_open_to_sizes(route, policy) else {}),
         )
         results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
         return source(scales), {
             old: builder.with_strides_of(new, old) for old, new in results.items()
         }
+
+
+def _is_open_to_sizes(route: Route, policy: Settings) -> bool:
+    """Whether `auto` took symbolic sizes for large ones, and might route small ones otherwise."""
+    call = route.call
+    if policy.attention_backend != "auto" or call.is_decode:
+        return False
+    if call.paging:
+        return route.backend != "triton" and None in (call.batch, call.paging.tokens)
+    if call.quantizes_query:
+        return policy.fp8_attention == "auto" and None in (call.q_len, call.kv_len)
+    return route.backend != "triton" and None in (call.q_len, call.kv_len)

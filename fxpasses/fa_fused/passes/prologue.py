@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
+import itertools
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import fx
 
 from fa_fused import torch_private
 from fa_fused.graph import fusability
 from fa_fused.graph.axes import Axes, arranged, behind_axis_views
 from fa_fused.graph.builder import Builder, is_heads_first
-from fa_fused.graph.nodes import NoMatch, arguments, aten, dtype, op_name, shape, value
+from fa_fused.graph.nodes import (
+    NoMatch,
+    arguments,
+    aten,
+    dtype,
+    is_tensor,
+    op_name,
+    shape,
+    source,
+    value,
+)
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
 from fa_kernels.heads_call import Rotation
-from fa_kernels.heads_ops import APPEND_TO_CACHES, ROPE, ROPE_AND_STORE
+from fa_kernels.heads_ops import APPEND_TO_CACHES, PACK_INTO, ROPE, ROPE_AND_PACK, ROPE_AND_STORE
 from fa_kernels.ops import ATTENTION
+from fa_kernels.packed import UNPACK
+from fa_kernels.plan import power_of_two
 
 _DENSE_AXES: Axes = (0, 1, 2, 3)
 _PAGED_AXES: Axes = (None, 1, 0, 2)
@@ -38,8 +51,9 @@ class _Store(NamedTuple):
     """The write of new keys and values to the caches that attention reads."""
 
     k: fx.Node
-    arguments: dict[str, Any]  # of the functionalized `rope_and_store`
-    caches: list[fx.Node]  # afterwards
+    arguments: dict[str, Any]  # of the functionalized op
+    caches: dict[fx.Node, Any]  # afterwards, each with its place among the op's results
+    op: Any = ROPE_AND_STORE
 
 
 def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | None:
@@ -48,7 +62,7 @@ def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | N
     is_dense = attention.target is ATTENTION
     axes = _DENSE_AXES if is_dense else _PAGED_AXES
     q, k, v = cast(list[fx.Node], attention.args[:3])
-    store = _dense_store(k, v) if is_dense else _paged_store(builder, k)
+    store = (_packed_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)
     new_k = store.k if store else k
     queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
     if not queries or not keys or not _are_alike(queries, keys) or not (store or is_dense):
@@ -56,11 +70,11 @@ def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | N
     tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}
     tensors |= {"q_weight": queries.weight, "k_weight": keys.weight}  # type: ignore[dict-item]
     options = vars(queries.rotation) | route | {"heads_first": is_dense and is_heads_first(q)}
-    if store and len(new_k.users) == 1 and shape(store.arguments["v"])[:3] == shape(keys.x)[:3]:
+    if store and _can_follow(store, keys):
         node = builder.call_anew(
-            torch_private.FUNCTIONALIZED, ROPE_AND_STORE, **tensors, **store.arguments, **options
+            torch_private.FUNCTIONALIZED, store.op, **tensors, **store.arguments, **options
         )
-        results = {cache: builder.item(node, index) for index, cache in enumerate(store.caches, 1)}
+        results = {cache: builder.item(node, index) for cache, index in store.caches.items()}
     else:
         node, store = builder.call_anew(ROPE, *tensors.values(), **options), None
         results = {new_k: _like(builder, builder.item(node, 1), new_k)}
@@ -71,6 +85,13 @@ def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | N
         return None
     steps = queries.rotation.eps is not None and "norm", "rope", store and "cache write"
     return " + ".join(step for step in steps if step)
+
+
+def _can_follow(store: _Store, keys: _Rotated) -> bool:
+    dim = int(shape(keys.x)[3])
+    if store.op is ROPE_AND_PACK and not 2 * keys.rotation.pairs == dim == power_of_two(dim):
+        return False
+    return len(store.k.users) == 1 and shape(store.arguments["v"])[:3] == shape(keys.x)[:3]
 
 
 def _like(builder: Builder, new: fx.Node, old: fx.Node) -> fx.Node:
@@ -140,18 +161,43 @@ def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
             return None
     if torch_private.share_memory(*map(value, caches)):
         return None
-    stored = {"v": values["values"], "k_scale": None, "v_scale": None, "slots": positions}
+    start = _start_of_run(positions)
+    stored = {"v": values["values"], "k_scale": None, "v_scale": None, "slots": start or positions}
     stored |= {"_k_cache_base_index": 0, "_v_cache_base_index": 1, "_all_bases": caches}
-    return _Store(keys["values"], stored | {"place": "position"}, writes)
+    return _Store(keys["values"], stored | {"place": "run" if start else "position"}, {k: 1, v: 2})
+
+
+def _start_of_run(positions: fx.Node) -> fx.Node | None:
+    """``start`` in ``arange(n) + start``, which then needs no launch of its own."""
+    if positions.target is not aten.add.Tensor or positions.kwargs:
+        return None
+    operands = positions.all_input_nodes
+    for steps, start in itertools.permutations(operands, 2):
+        is_count = op_name(steps) == "iota" and (steps.kwargs["start"], steps.kwargs["step"]) == (
+            0,
+            1,
+        )
+        is_alike = value(start).device == value(steps).device if is_tensor(start) else False
+        if is_count and is_alike and shape(start) == () and dtype(positions) == torch.int64:
+            return start
+    return None
+
+
+def _functionalized(cache: fx.Node, op: Any, fused_op: Any, place: str) -> _Store | None:
+    """The write by ``op`` that ``cache`` comes from."""
+    write = fusability.origin(cache)
+    if write.target is not torch_private.FUNCTIONALIZED or write.args[0] is not op:
+        return None
+    stored: dict[str, Any] = {**write.kwargs, "place": place}
+    return _Store(stored.pop("k"), stored, {item: item.args[1] for item in write.users}, fused_op)
+
+
+def _packed_store(k: fx.Node) -> _Store | None:
+    store = _functionalized(source(k) if k.target is UNPACK else k, PACK_INTO, ROPE_AND_PACK, "run")
+    return store if store and store.arguments["slots"] is not None else None
 
 
 def _paged_store(builder: Builder, k_cache: fx.Node) -> _Store | None:
-    write = fusability.origin(k_cache)
-    if write.target is not torch_private.FUNCTIONALIZED or write.args[0] is not APPEND_TO_CACHES:
-        return None
-    stored: dict[str, Any] = dict(write.kwargs)
-    stored["v"] = arranged(builder, stored["v"], _PAGED_AXES, 3)
-    items = sorted(write.users, key=lambda item: item.args[1])  # type: ignore[arg-type, return-value]
-    if [(item.target, item.args[1]) for item in items] != [(operator.getitem, n) for n in (1, 2)]:
-        return None
-    return _Store(stored.pop("k"), stored | {"place": "slot"}, items)
+    if store := _functionalized(k_cache, APPEND_TO_CACHES, ROPE_AND_STORE, "slot"):
+        store.arguments["v"] = arranged(builder, store.arguments["v"], _PAGED_AXES, 3)
+    return store

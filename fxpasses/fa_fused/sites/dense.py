@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -95,9 +96,10 @@ class DenseCandidate(Candidate):
         sinks = self._attention.sinks and builder.cast(self._attention.sinks, torch.float32)
         mask, tiles, seen = self._mask, None, None
         if mask.dense is not None:
-            tiling = prefill_tiling(call)
-            summary = builder.call(SUMMARIZE_MASK, mask.dense, tiling.rows, tiling.keys)
-            tiles, seen = builder.item(summary, 0), builder.item(summary, 1)
+            tiles, seen = _summary(builder, mask.dense, call)
+            if route.get("by_size") and call.quantizes_query:
+                short = dataclasses.replace(call, query_dtype=call.dtype)
+                route["short_tiles"] = _summary(builder, mask.dense, short)[0]
         node = builder.call_anew(
             ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
@@ -116,6 +118,12 @@ class DenseCandidate(Candidate):
     def leave_alone(self) -> torch.dtype:
         remove_marker(self._node)
         return super().leave_alone()
+
+
+def _summary(builder: Builder, mask: fx.Node, call: AttentionCall) -> tuple[fx.Node, fx.Node]:
+    tiling = prefill_tiling(call)
+    summary = builder.call(SUMMARIZE_MASK, mask, tiling.rows, tiling.keys)
+    return builder.item(summary, 0), builder.item(summary, 1)
 
 
 def _extents(mask: fx.Node | None, extents: Extents) -> Extents:

@@ -1,4 +1,4 @@
-"""The ``cuda`` backend: our CUDA C++ kernels, for 8-bit prefill and for FP8 paged caches."""
+"""The ``cuda`` backend: our CUDA C++ kernels, for 8-bit prefill and for FP8 caches."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, Pa
 from fa_kernels.cuda.build import missing_compiler
 
 _SHORTEST_PREFILL = 2560  # measured on an H200: it draws level with 16 bits at 2048 tokens
+_DECODE_SIZES = (64, 128, 256)
 _LONGEST = 1 << 28  # positions, and their products with split counts, stay within 32 bits
 
 
@@ -37,15 +38,16 @@ class CudaBackend(PlannedBackend):
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
+        from fa_kernels.cuda.decode import packed_attention
         from fa_kernels.cuda.prefill import attention
 
-        return attention(call, inputs, heads_first)
+        return (packed_attention if call.is_packed else attention)(call, inputs, heads_first)
 
     def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
-        return plan.cuda_paged_plan(call)
+        return plan.cuda_plan(call)
 
     def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
-        return plan.cuda_paged_tilings(call)
+        return plan.cuda_tilings(call)
 
     def most_splits(self, call: AttentionCall) -> int:
         if call.q_len is None:
@@ -67,8 +69,10 @@ def _unsupported_prefill(call: AttentionCall) -> str | None:
 
 
 def _unsupported_dense(call: AttentionCall) -> str | None:
+    if call.is_packed:
+        return _unsupported_packed(call)
     if call.is_decode or call.has_fp8_cache:
-        return "over dense K and V, the CUDA kernel only does prefill, from the model dtype"
+        return "over dense K and V, the CUDA kernels only do prefill, and decode from an FP8Cache"
     if call.mask_kind == "bias":
         return "the CUDA kernel takes no additive mask"
     if min(call.head_dim, call.value_dim) <= 32:
@@ -76,13 +80,23 @@ def _unsupported_dense(call: AttentionCall) -> str | None:
     return _unsupported_prefill(call)
 
 
+def _unsupported_packed(call: AttentionCall) -> str | None:
+    if call.q_len != 1 or call.mask_kind not in (None, "keys") or not call.centres_keys:
+        return "the CUDA kernel for an FP8Cache takes one query, a bool mask, and plain softmax"
+    return _unsupported_head_size(call, _DECODE_SIZES)
+
+
+def _unsupported_head_size(call: AttentionCall, sizes: tuple[int, ...]) -> str | None:
+    is_known = call.head_dim == call.value_dim and call.head_dim in sizes
+    return None if is_known else f"the CUDA kernel needs one head size among {sizes}"
+
+
 def _unsupported_paged(call: AttentionCall) -> str | None:
     assert call.paging is not None
-    sizes = (64, 128, 256) if call.q_len == 1 else (64, 128)
     if call.kv_dtype != torch.float8_e4m3fn:
         return "the CUDA kernels read only e4m3 pages"
-    if call.head_dim != call.value_dim or call.head_dim not in sizes:
-        return f"the CUDA kernel needs one head size among {sizes}"
+    if reason := _unsupported_head_size(call, _DECODE_SIZES if call.q_len == 1 else (64, 128)):
+        return reason
     if call.paging.page_size % 16 or not call.paging.is_regular:
         return "the CUDA kernels need pages of 16n keys, aligned, and laid out alike in K and V"
     return None if call.q_len == 1 else _unsupported_prefill(call)

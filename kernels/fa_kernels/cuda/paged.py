@@ -6,16 +6,13 @@ import math
 from typing import Any
 
 from fa_kernels.call import AttentionCall, AttentionOutputs, PagedInputs
-from fa_kernels.cuda import prefill
+from fa_kernels.cuda import decode, prefill
 from fa_kernels.cuda.launch import launch
-from fa_kernels.cuda.quant_steps import as_float32, quant_constants
+from fa_kernels.cuda.quant_steps import as_float32
 from fa_kernels.cuda.tensor_map import TensorMap
 from fa_kernels.plan import DecodePlan
 from fa_kernels.triton.arguments import head_stride, vectorizable
-from fa_kernels.triton.merge import PagedResults, scheme_within_head
-
-_DECODE_QUANT_GROUPS = (8, 16, 32, 64, 128, 256)
-_PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
+from fa_kernels.triton.merge import PagedResults
 
 
 def paged_attention(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> AttentionOutputs:
@@ -25,37 +22,17 @@ def paged_attention(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) 
 
 def _decode(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> AttentionOutputs:
     assert call.paging is not None
-    tiling = plan.tiling
-    results = PagedResults(call, inputs, plan.splits, _DECODE_QUANT_GROUPS)
-    constants = {
-        # Unused when the keys are split, but then one binary serves both cases.
-        **quant_constants(scheme_within_head(call, _DECODE_QUANT_GROUPS), call.dtype),
-        "KV_HEADS": call.kv_heads,
-        "GROUP": call.group,
-        "DIM": call.head_dim,
-        "PAGE": call.paging.page_size,
-        "ROWS": tiling.rows,
-        "CHUNKS": tiling.keys // 16,
-        "WARPS": tiling.warps,
-        "BLOCKS": tiling.blocks,
-        "FP8_QUERY": call.quantizes_query,
-        "SOFTCAP": call.softcap is not None,
-    }
-    sums, stats = results.partials or (None, None)
-    launch(
+    results = PagedResults(call, inputs, plan.splits, decode.QUANT_GROUPS)
+    decode.launch_decode(
         "paged_decode",
-        constants,
-        plan.row_tiles * call.kv_heads * plan.splits,
-        32 * tiling.warps,
-        tiling.warps * min(call.group, tiling.rows) * (call.head_dim + _PADDING_FLOATS) * 4,
-        overlaps=True,
+        call,
+        plan,
+        results.partials,
+        {"PAGE": call.paging.page_size},
         **_shared_params(call, inputs, results.outputs),
         k=inputs.k_cache,
         v=inputs.v_cache,
         cache_strides=inputs.k_cache.stride()[:3],
-        partial_sums=sums,
-        partial_stats=stats,
-        splits=plan.splits,
     )
     return results.finish()
 

@@ -1,21 +1,8 @@
-// Split-KV decode over a paged e4m3 cache, one query a sequence.
+// Decode over a paged e4m3 cache: where decode.cuh finds its keys.
 //
-// A block takes up to ROWS query heads of one KV head, and one split of the live keys. Its warps
-// take turns at steps of 16 * CHUNKS keys, and join their sums in shared memory at the end.
-//
-// The kernel is bound by reading, so K and V go straight from memory into registers, 16 bytes at
-// a time, and each register is reloaded as soon as it has been used. Both products are computed
-// transposed, K x Q^T and V^T x P^T, which makes the cache the large operand of each MMA and
-// lets a thread's bytes stand for any channels. The MMAs run in fp16, which holds e4m3 exactly.
-//
-// A thread is (g, t) = (lane / 4, lane % 4). It holds query rows 2t and 2t + 1 of each 8, keys g
-// and g + 8 of K, and keys 2t, 2t + 1, 2t + 8 and 2t + 9 of V.
-//
-// Constants: Model, Out, KV_HEADS, GROUP, DIM, PAGE, ROWS, CHUNKS, WARPS, BLOCKS, FP8_QUERY,
-// SOFTCAP, and those of quant_steps.cuh.
+// Constants: PAGE, and those of decode.cuh.
 
 #include "paging.cuh"
-#include "quant_steps.cuh"
 
 struct Params {
   const Model* q;
@@ -37,289 +24,43 @@ struct Params {
   float scale, softcap;
 };
 
-constexpr int OCTETS = ROWS / 8;
-constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
-constexpr int ROW_TILES = (GROUP + ROWS - 1) / ROWS;
-constexpr int K_WORDS = DIM / 16;  // a thread's share of one key
-constexpr int V_WORDS = DIM / 32;
-constexpr int V_RUN = V_WORDS < 4 ? V_WORDS : 4;  // words in one load
-// Weights are 2^15 too large, or fp16 would flush a long, flat tail behind one strong key.
-constexpr float LIFT = 15.0f;
+INLINE int2 live_keys(const Params& p, int sequence) {
+  const int length = sequence_length(p, sequence);
+  return {max(length - p.window, 0), length};
+}
 
-// Sixteen keys within one page, of which first..end are live.
+using Lookup = i64;
+
+INLINE Lookup look_up(const Params& p, int sequence, int key, int end) {
+  return page_of(p, sequence, key, key < end);
+}
+
+// It lies within one page.
 struct Chunk {
   int page, key, first, end;
 
+  INLINE static Chunk at(const Params& p, Lookup page, int, int key, int2 live) {
+    return {int(page), key, live.x - key, exists(p, page) ? live.y - key : 0};
+  }
   INLINE bool has(int row) const { return row >= first && row < end; }
+  INLINE i64 offset(const Params& p, int head) const {
+    return page * p.cache_strides[0] + head * p.cache_strides[1] + u32(key) % PAGE * row_bytes(p);
+  }
+  INLINE static i64 row_bytes(const Params& p) { return p.cache_strides[2]; }
+  INLINE uint2 scales(const Params&, int, int) const { return {}; }
 };
 
-INLINE const u8* cache_row(const u8* cache, const i64 (&strides)[3], int page, int head, int key) {
-  return cache + page * strides[0] + head * strides[1] + u32(key) % PAGE * strides[2];
+enum ByHead { Q_SCALE, K_SCALE, V_SCALE, SINK };
+
+INLINE float by_head(const Params& p, ByHead kind, int head, float absent) {
+  const float* const values[] = {p.q_scale, p.k_scale, p.v_scale, p.sinks};
+  return read_or(values[kind], head * p.head_strides[kind], absent);
 }
 
-// Zeros unless `wanted`: a key that is not live may hold NaN, or lie outside the cache.
-template <int WORDS> INLINE void load(u32* words, const u8* source, bool wanted) {
-  UNROLL
-  for (int i = 0; i < WORDS; i++) words[i] = 0;
-  if constexpr (WORDS == 4) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
-        " @p ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-        : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-        : "l"(source), "r"(int(wanted)));
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-        " @p ld.global.nc.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2]; }"
-        : "+r"(words[0]), "+r"(words[1])
-        : "l"(source), "r"(int(wanted)));
-  }
-}
-
-INLINE u32 transposed(u32 matrix) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
-  return matrix;
-}
-
-INLINE u32 low_pair(u32 word) { return e4m3x2_to_f16x2(u16(word)); }
-INLINE u32 high_pair(u32 word) { return e4m3x2_to_f16x2(u16(word >> 16)); }
-
-// Loads this thread's part of a query as fp16, in the order of K's bytes. Returns its scale.
-INLINE float load_query(const Params& p, int sequence, int head, bool valid,
-                        u32 (&q)[2 * K_WORDS]) {
-  const Model* row = p.q + sequence * p.q_strides[0] + head * p.q_strides[1];
-  float2 pairs[2 * K_WORDS];
-  float amax = 0.0f;
-  UNROLL
-  for (int i = 0; i < K_WORDS / 2; i++) {
-    Vector<u32, 4> raw = {};
-    if (valid) raw = *(const Vector<u32, 4>*)(row + i / 2 * 64 + threadIdx.x % 4 * 16 + i % 2 * 8);
-    UNROLL
-    for (int j = 0; j < 4; j++) {
-      const float2 pair = pairs[4 * i + j] = unpack2<Model>(raw.at[j]);
-      amax = max_nan(amax, max_nan(fabsf(pair.x), fabsf(pair.y)));
-    }
-  }
-  float scale = max_nan(across_lanes<1, 4>(amax, MaxNan()) / 448.0f, 0x1p-126f);
-  if (FP8_QUERY && valid) scale = read_or(p.q_scale, head * p.head_strides[0], scale);
-  if (!FP8_QUERY) scale = __uint_as_float(__float_as_uint(scale) & 0xFF800000u);  // no rounding
-  const float inverse = 1.0f / scale;
-  UNROLL
-  for (int i = 0; i < 2 * K_WORDS; i++) {
-    const float x = pairs[i].x * inverse, y = pairs[i].y * inverse;
-    q[i] = FP8_QUERY ? e4m3x2_to_f16x2(pack2_fp8<e4m3>(x, y)) : pack2<f16>(x, y);
-  }
-  return scale;
-}
-
-struct Joined {
-  float sums[WARPS][LIVE_ROWS][DIM + 4];
-  float2 stats[WARPS][LIVE_ROWS];  // maximum and total
-};
-
-// One warp adds up a row, and stores it as a partial sum or as the finished output.
-INLINE void finish_row(const Params& p, const Joined& joined, int row, int head, i64 token_head,
-                       int split) {
-  constexpr int N = DIM / 32;
-  const int channel = threadIdx.x % 32 * N;
-  const float sink =
-      read_or(split ? nullptr : p.sinks, head * p.head_strides[3], -INFINITY) * LOG2E;
-  const float v_scale = read_or(p.v_scale, head / GROUP * p.head_strides[2], 1.0f);
-  float top = sink;
-  UNROLL
-  for (int w = 0; w < WARPS; w++) top = fmaxf(top, joined.stats[w][row].x);
-  const float base = top == -INFINITY ? 0.0f : top;
-  float total = fast_exp2(sink - base + LIFT);
-  Vector<float, N> sum = {};
-  UNROLL
-  for (int w = 0; w < WARPS; w++) {
-    const float weight = fast_exp2(joined.stats[w][row].x - base);
-    const auto part = *(const Vector<float, N>*)&joined.sums[w][row][channel];
-    total += weight * joined.stats[w][row].y;
-    UNROLL
-    for (int i = 0; i < N; i++) sum.at[i] += weight * v_scale * part.at[i];
-  }
-  if (p.partial_sums) {
-    const i64 slot = token_head * p.splits + split;
-    *(Vector<float, N>*)(p.partial_sums + slot * DIM + channel) = sum;
-    if (channel == 0) ((float2*)p.partial_stats)[slot] = {top, total};
-    return;
-  }
-  const float inverse = 1.0f / total;
-  UNROLL
-  for (int i = 0; i < N; i++) sum.at[i] = total == 0.0f ? 0.0f : sum.at[i] * inverse;
-  const i64 offset = token_head * DIM + channel;
-  if constexpr (QUANT) {
-    const float scale =
-        quantize_output<QUANT_GROUP / N>(sum.at, QUANT_STATIC ? *p.static_scale : 0.0f);
-    if (!QUANT_STATIC && channel % QUANT_GROUP == 0) p.out_scales[offset / QUANT_GROUP] = scale;
-  }
-  store<N>(p.out + offset, sum.at);
-}
+constexpr bool PACKED = false;
+#include "decode.cuh"
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void paged_decode_kernel(
     const __grid_constant__ Params p) {
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int first_row = blockIdx.x % ROW_TILES * ROWS;
-  const int kv_head = blockIdx.x / ROW_TILES % KV_HEADS;
-  const int split = blockIdx.x / (ROW_TILES * KV_HEADS) % p.splits;
-  const int sequence = blockIdx.x / (ROW_TILES * KV_HEADS) / p.splits;
-
-  wait_for_earlier_kernels();
-
-  // This block's keys, in whole steps from the chunk that holds the first live one.
-  constexpr int STEP = 16 * CHUNKS, ROUND = STEP * WARPS;
-  const int length = sequence_length(p, sequence), first = max(length - p.window, 0);
-  const int steps = (length - (first & ~15) + STEP - 1) / STEP;
-  const int start = (first & ~15) + steps * split / p.splits * STEP;
-  const int end = min((first & ~15) + steps * (split + 1) / p.splits * STEP, length);
-
-  i64 pages[CHUNKS];
-  Chunk chunks[CHUNKS];
-  u32 k[CHUNKS][2][K_WORDS], v[CHUNKS][4][V_WORDS];
-  const auto look_up = [&](int key) {
-    UNROLL
-    for (int c = 0; c < CHUNKS; c++, key += 16) pages[c] = page_of(p, sequence, key, key < end);
-  };
-  const auto load_keys = [&](int key) {
-    UNROLL
-    for (int c = 0; c < CHUNKS; c++, key += 16) {
-      chunks[c] = {int(pages[c]), key, first - key, exists(p, pages[c]) ? end - key : 0};
-      const u8* row = cache_row(p.k, p.cache_strides, chunks[c].page, kv_head, key) + 16 * t;
-      UNROLL
-      for (int r = 0; r < 2; r++) {
-        UNROLL
-        for (int w = 0; w < K_WORDS; w += 4) {
-          load<4>(&k[c][r][w], row + (g + 8 * r) * p.cache_strides[2] + 16 * w,
-                  chunks[c].has(g + 8 * r));
-        }
-      }
-    }
-  };
-  const auto load_values = [&] {
-    UNROLL
-    for (int c = 0; c < CHUNKS; c++) {
-      const u8* row = cache_row(p.v, p.cache_strides, chunks[c].page, kv_head, chunks[c].key);
-      UNROLL
-      for (int r = 0; r < 4; r++) {
-        const int key = 2 * t + r % 2 + r / 2 * 8;
-        UNROLL
-        for (int w = 0; w < V_WORDS; w += V_RUN) {
-          const u8* source = row + key * p.cache_strides[2] + 4 * V_RUN * g + 32 * w;
-          load<V_RUN>(&v[c][r][w], source, chunks[c].has(key));
-        }
-      }
-    }
-  };
-
-  int key = start + warp * STEP;
-  look_up(key);
-  u32 q[OCTETS][2 * K_WORDS];
-  float factor[OCTETS][2], top[OCTETS][2], total[OCTETS][2] = {}, sums[OCTETS][DIM / 16][4] = {};
-  const float k_scale = read_or(p.k_scale, kv_head * p.head_strides[1], 1.0f);
-  UNROLL
-  for (int o = 0; o < OCTETS; o++) {
-    const int row = first_row + 8 * o + g;
-    const float q_scale = load_query(p, sequence, kv_head * GROUP + row, row < GROUP, q[o]);
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-      factor[o][r] = __shfl_sync(ALL_LANES, q_scale, 8 * t + 4 * r) * k_scale * p.scale * LOG2E;
-      top[o][r] = -INFINITY;
-    }
-  }
-  load_keys(key);
-  load_values();
-  look_up(key + ROUND);
-
-  for (; key < end; key += ROUND) {
-    float logits[CHUNKS][OCTETS][4] = {};
-    UNROLL
-    for (int c = 0; c < CHUNKS; c++) {
-      UNROLL
-      for (int w = 0; w < K_WORDS; w++) {
-        const u32 a[4] = {low_pair(k[c][0][w]), low_pair(k[c][1][w]), high_pair(k[c][0][w]),
-                          high_pair(k[c][1][w])};
-        UNROLL
-        for (int o = 0; o < OCTETS; o++)
-          warp_mma<f16>(logits[c][o], a, q[o][2 * w], q[o][2 * w + 1]);
-      }
-    }
-    bool live[CHUNKS][2];
-    UNROLL
-    for (int i = 0; i < 2 * CHUNKS; i++) live[i / 2][i % 2] = chunks[i / 2].has(g + i % 2 * 8);
-    load_keys(key + ROUND);
-
-    u32 weights[CHUNKS][OCTETS][2];
-    UNROLL
-    for (int o = 0; o < OCTETS; o++) {
-      float highest[2] = {top[o][0], top[o][1]};
-      UNROLL
-      for (int i = 0; i < 4 * CHUNKS; i++) {
-        float& logit = logits[i / 4][o][i % 4];
-        logit *= factor[o][i % 2];
-        if (SOFTCAP) logit = soft_capped(logit, p.softcap);
-        logit = live[i / 4][i % 4 / 2] ? logit : -INFINITY;
-        highest[i % 2] = fmaxf(highest[i % 2], logit);
-      }
-      if (__any_sync(ALL_LANES, highest[0] > top[o][0] || highest[1] > top[o][1])) {
-        UNROLL
-        for (int r = 0; r < 2; r++) {
-          const float raised = across_lanes<4, 32>(highest[r], Max());
-          const float rescale = raised == top[o][r] ? 1.0f : fast_exp2(top[o][r] - raised);
-          top[o][r] = raised;
-          total[o][r] *= rescale;
-          UNROLL
-          for (int i = 0; i < DIM / 8; i++) sums[o][i / 2][i % 2 * 2 + r] *= rescale;
-        }
-      }
-      UNROLL
-      for (int i = 0; i < 2 * CHUNKS; i++) {
-        float pair[2];
-        UNROLL
-        for (int r = 0; r < 2; r++) {
-          const float base = top[o][r] == -INFINITY ? 0.0f : top[o][r];
-          total[o][r] += pair[r] = fast_exp2(logits[i / 2][o][i % 2 * 2 + r] - base + LIFT);
-        }
-        weights[i / 2][o][i % 2] = transposed(pack2<f16>(pair[0], pair[1]));
-      }
-    }
-
-    UNROLL
-    for (int c = 0; c < CHUNKS; c++) {
-      UNROLL
-      for (int i = 0; i < DIM / 16; i++) {
-        // Two channels of two keys, interleaved so that each pair holds one channel.
-        const u32 select = i % 2 ? 0x7362 : 0x5140;
-        const u32 early = __byte_perm(v[c][0][i / 2], v[c][1][i / 2], select);
-        const u32 late = __byte_perm(v[c][2][i / 2], v[c][3][i / 2], select);
-        const u32 a[4] = {low_pair(early), high_pair(early), low_pair(late), high_pair(late)};
-        UNROLL
-        for (int o = 0; o < OCTETS; o++)
-          warp_mma<f16>(sums[o][i], a, weights[c][o][0], weights[c][o][1]);
-      }
-    }
-    load_values();
-    look_up(key + 2 * ROUND);
-  }
-
-  extern __shared__ __align__(16) u8 shared[];
-  Joined& joined = *(Joined*)shared;
-  UNROLL
-  for (int j = 0; j < 2 * OCTETS; j++) {
-    const int o = j / 2, r = j % 2, row = 8 * o + 2 * t + r;
-    const float whole = across_lanes<4, 32>(total[o][r], Sum());
-    if (row >= LIVE_ROWS) continue;
-    joined.stats[warp][row] = {top[o][r], whole};
-    UNROLL
-    for (int w = 0; w < V_WORDS; w++) {
-      const float (&a)[4] = sums[o][2 * w], (&b)[4] = sums[o][2 * w + 1];
-      const int channel = w / V_RUN * 128 + 4 * (V_RUN * g + w % V_RUN);
-      *(float4*)&joined.sums[warp][row][channel] = {a[r], a[r + 2], b[r], b[r + 2]};
-    }
-  }
-  __syncthreads();
-  for (int row = warp; row < min(ROWS, GROUP - first_row); row += WARPS) {
-    const int head = kv_head * GROUP + first_row + row;
-    finish_row(p, joined, row, head, i64(sequence) * (KV_HEADS * GROUP) + head, split);
-  }
+  decode(p);
 }

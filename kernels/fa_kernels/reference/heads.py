@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels.heads_call import Tables, Write
+from fa_kernels.reference.packing import pack
 from fa_kernels.reference.quant import rms_norm, saturating_cast
 from fa_kernels.scheme import FP8_DTYPES
 
@@ -27,14 +28,26 @@ def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
 
 
 def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
-    x, out, place, scale, weight = write
+    x, out, place, scale, weight, centre = write
     values = (_rotated(x, weight, tables) if tables else x).float()
+    if place == "run" and slots is not None:
+        if centre is not None and x.shape[2] == 1:
+            centre.copy_(values.nan_to_num(0, 0, 0).where(slots == 0, centre))
+        slots = slots + torch.arange(x.shape[2], device=slots.device)
+    if write.packs and scale is not None:
+        for target, stored in zip((out, scale), pack(values, centre), strict=True):
+            _store(target, stored, place, slots)
+        return
     if scale is not None:
         values = values / scale.float().reshape(-1, 1, 1)
     stored = saturating_cast(values, out.dtype) if out.dtype in FP8_DTYPES else values.to(out.dtype)
+    _store(out, stored, place, slots)
+
+
+def _store(out: Tensor, stored: Tensor, place: str, slots: Tensor | None) -> None:
     if slots is None or place == "same":
         out.copy_(stored)
-    elif place == "position":
+    elif place != "slot":
         out[:, :, slots] = stored
     else:
         pages, _, page_size, _ = out.shape

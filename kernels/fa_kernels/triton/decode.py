@@ -36,21 +36,9 @@ from fa_kernels.triton.attention_steps import (
 )
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import Partials, store_partials
+from fa_kernels.triton.packing import rotated_by_butterflies
 from fa_kernels.triton.prologue import Quantized, hadamard, load_rows, quantized_rows, rotated
 from fa_kernels.triton.quant_steps import quant_constant, store_output
-
-
-@triton.jit
-def _rotated_by_butterflies(x, BLOCK: tl.constexpr):
-    """As `rotated`, whose matrix would take more shared memory than K and V do here."""
-    COUNT: tl.constexpr = x.shape[0] * x.shape[1] // BLOCK
-    blocks = tl.reshape(x.to(tl.float32), (COUNT, BLOCK))
-    for stage in tl.static_range(8):
-        if (1 << stage) < BLOCK:
-            even, odd = tl.split(tl.reshape(blocks, (COUNT, BLOCK // 2, 2)))
-            halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
-            blocks = tl.reshape(halves, (COUNT, BLOCK))
-    return tl.reshape(blocks, x.shape) * (BLOCK**-0.5)
 
 
 @triton.jit
@@ -133,7 +121,7 @@ def decode_kernel(
         centre = tl.load(k_centre + channels * k_centre_strides[3], mask=channels < DIM, other=0.0)
         logit_shift = tl.sum(q_tile.to(tl.float32) * centre, 1) * factor
     if PACKED_ROTATION > 1:
-        q_tile = _rotated_by_butterflies(q_tile, PACKED_ROTATION)
+        q_tile = rotated_by_butterflies(q_tile, PACKED_ROTATION)
         if not FP8_QUERY:
             q_tile = q_tile.to(MODEL_DTYPE)
     if k_tile_scales is not None:

@@ -1,7 +1,8 @@
 """Norms and rotates Q and K, and quantizes K and V into a cache, in one launch.
 
 A program takes a few heads of one token of Q, K or V. It holds the first and the second channel
-of each rotated pair apart, and the channels that are not rotated as a third piece.
+of each rotated pair apart, and the channels that are not rotated as a third piece. Packing joins
+them, and so needs all channels of a power of two to be rotated, or none.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fa_kernels.heads_call import Rotation, Tables, Write
-from fa_kernels.plan import ceil_div, power_of_two
+from fa_kernels.plan import ceil_div, packed_rotation, power_of_two
 from fa_kernels.replay import launch
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.scheme import PACKED_SCHEME, QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides, head_stride
 from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
+from fa_kernels.triton.packing import store_packed
 from fa_kernels.triton.quant_steps import quant_constant, scaled
 
 _BLOCK_HEADS = tl.constexpr(8)
@@ -52,10 +54,10 @@ def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: t
 
 @triton.jit
 def _write_heads(
-    x, x_strides, out, out_strides, scale, scale_stride, weight, limit,
-    batch, token, block, slots, cos, cos_stride, sin, sin_stride, eps,
+    x, x_strides, out, out_strides, scale, scale_strides, weight, centre, limit,
+    batch, token, tokens, block, slots, cos, cos_stride, sin, sin_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, PLACE: tl.constexpr, PAGE: tl.constexpr,
-    PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, PADDED_REST: tl.constexpr,
+    PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, PADDED_REST: tl.constexpr, PACKS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
 ):  # fmt: skip
     MODEL: tl.constexpr = x.dtype.element_ty
@@ -79,11 +81,8 @@ def _write_heads(
         sin_a, sin_b = _load_pairs(sin, sin_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
 
-    divisor = None
-    if scale is not None:
-        divisor = tl.load(scale + heads * scale_stride, mask=valid, other=1.0).to(tl.float32)
     if PLACE != "same":
-        token = tl.load(slots).to(tl.int64)
+        token = tl.load(slots).to(tl.int64) + (token if PLACE == "run" else 0)
         if PLACE == "slot":
             valid &= (token >= 0) & (token // PAGE < limit)
             batch, token = token // PAGE, token % PAGE
@@ -92,16 +91,30 @@ def _write_heads(
             tl.device_assert((token >= 0) & (token < limit), "a cache position is out of bounds")
             valid &= (token >= 0) & (token < limit)
     rows = out + batch * out_strides[0] + heads * out_strides[1] + token * out_strides[2]
-    if 2 * PAIRS < DIM:
-        _store(rows, others, valid & (others < DIM), rest, divisor, MODEL, QUANT)
-    if PAIRS > 0 and STEP == 2:
-        channels = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
-        both = tl.reshape(tl.join(a, b), (_BLOCK_HEADS, 2 * PADDED_PAIRS))
-        _store(rows, channels, valid & (channels < 2 * PAIRS), both, divisor, MODEL, QUANT)
-    elif PAIRS > 0:
-        channels = tl.arange(0, PADDED_PAIRS)[None, :]
-        _store(rows, channels, valid & (channels < PAIRS), a, divisor, MODEL, QUANT)
-        _store(rows + PAIRS, channels, valid & (channels < PAIRS), b, divisor, MODEL, QUANT)
+    if PACKS > 0:
+        whole = rest
+        if PAIRS > 0:
+            both = tl.join(a, b) if STEP == 2 else tl.permute(tl.join(a, b), (0, 2, 1))
+            whole = tl.reshape(both, (_BLOCK_HEADS, DIM)).to(MODEL).to(tl.float32)
+        if centre is not None:
+            centre += (batch * HEADS + heads) * DIM
+        scale += batch * scale_strides[0] + heads * scale_strides[1] + token * scale_strides[2]
+        sets_centre = (token == 0) & (tokens == (1 if PLACE == "run" else 0))
+        store_packed(whole, rows, valid, scale, centre, sets_centre, DIM, PACKS, QUANT)
+    else:
+        divisor = None
+        if scale is not None:
+            divisor = tl.load(scale + heads * scale_strides, mask=valid, other=1.0).to(tl.float32)
+        if 2 * PAIRS < DIM:
+            _store(rows, others, valid & (others < DIM), rest, divisor, MODEL, QUANT)
+        if PAIRS > 0 and STEP == 2:
+            channels = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
+            both = tl.reshape(tl.join(a, b), (_BLOCK_HEADS, 2 * PADDED_PAIRS))
+            _store(rows, channels, valid & (channels < 2 * PAIRS), both, divisor, MODEL, QUANT)
+        elif PAIRS > 0:
+            channels = tl.arange(0, PADDED_PAIRS)[None, :]
+            _store(rows, channels, valid & (channels < PAIRS), a, divisor, MODEL, QUANT)
+            _store(rows + PAIRS, channels, valid & (channels < PAIRS), b, divisor, MODEL, QUANT)
 
 
 @triton.jit(
@@ -109,10 +122,10 @@ def _write_heads(
     do_not_specialize_on_alignment=["slots"],
 )
 def heads_kernel(
-    q, q_strides, q_out, q_out_strides, q_scale, q_scale_stride, q_weight, q_limit,
-    k, k_strides, k_out, k_out_strides, k_scale, k_scale_stride, k_weight, k_limit,
-    v, v_strides, v_out, v_out_strides, v_scale, v_scale_stride, v_weight, v_limit,
-    slots, slots_stride, cos, cos_strides, sin, sin_strides, tokens, eps,
+    q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, q_limit,
+    k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, k_limit,
+    v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, v_limit,
+    centre, slots, slots_stride, cos, cos_strides, sin, sin_strides, tokens, eps,
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q_BLOCKS: tl.constexpr,
     KV_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
@@ -129,23 +142,27 @@ def heads_kernel(
     if block < Q_BLOCKS:
         if q is not None:
             _write_heads(
-                q, q_strides, q_out, q_out_strides, q_scale, q_scale_stride, q_weight, q_limit,
-                batch, token, block, slots, cos, cos_strides[3], sin, sin_strides[3], eps,
+                q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, None,
+                q_limit, batch, token, tokens, block, slots,
+                cos, cos_strides[3], sin, sin_strides[3], eps,
                 Q.heads, Q.dim, tl.constexpr(Q.place), Q.page, PAIRS, PADDED_PAIRS, Q.padded_rest,
-                STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
             )  # fmt: skip
     elif block < Q_BLOCKS + KV_BLOCKS:
         _write_heads(
-            k, k_strides, k_out, k_out_strides, k_scale, k_scale_stride, k_weight, k_limit,
-            batch, token, block - Q_BLOCKS, slots, cos, cos_strides[3], sin, sin_strides[3], eps,
+            k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, centre,
+            k_limit, batch, token, tokens, block - Q_BLOCKS, slots,
+            cos, cos_strides[3], sin, sin_strides[3], eps,
             K.heads, K.dim, tl.constexpr(K.place), K.page, PAIRS, PADDED_PAIRS, K.padded_rest,
-            STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
         )  # fmt: skip
     elif v is not None:
         _write_heads(
-            v, v_strides, v_out, v_out_strides, v_scale, v_scale_stride, v_weight, v_limit,
-            batch, token, block - Q_BLOCKS - KV_BLOCKS, slots, None, 0, None, 0, None,
-            V.heads, V.dim, tl.constexpr(V.place), V.page, 0, 1, V.padded_rest, 0, 0, 0.0, QUANT,
+            v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, None,
+            v_limit, batch, token, tokens, block - Q_BLOCKS - KV_BLOCKS, slots,
+            None, 0, None, 0, None,
+            V.heads, V.dim, tl.constexpr(V.place), V.page, 0, 1, V.padded_rest,
+            V.packs, 0, 0, 0.0, QUANT,
         )  # fmt: skip
 
 
@@ -156,17 +173,22 @@ class _Shape:
     place: str
     page: int
     padded_rest: int
+    packs: int  # the block of `packed_rotation`, or 0
 
 
 def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape | None]:
     if write is None:
         return (*[None] * 7, 0), None
-    x, out, place, scale, weight = write
+    x, out, place, scale, weight, _ = write
     pages, heads, page, dim = out.shape
     x_strides, out_strides = broadcast_strides(x, 4), broadcast_strides(out, 4)[:3]
     limit = pages if place == "slot" else page
-    shape = _Shape(heads, dim, place, page * (place == "slot"), power_of_two(dim - 2 * pairs))
-    return (x, x_strides, out, out_strides, scale, head_stride(scale), weight, limit), shape
+    packs = packed_rotation(dim) * write.packs
+    shape = _Shape(
+        heads, dim, place, page * (place == "slot"), power_of_two(dim - 2 * pairs), packs
+    )
+    scale_strides = broadcast_strides(scale, 4)[:3] if packs else head_stride(scale)
+    return (x, x_strides, out, out_strides, scale, scale_strides, weight, limit), shape
 
 
 def write_heads(
@@ -181,11 +203,13 @@ def write_heads(
     step = 2 if rotation.interleaved else 1
     launch(
         heads_kernel, (batch * tokens * sum(blocks),),
-        *arguments[0], *arguments[1], *arguments[2], slots, 0 if slots is None else slots.stride(0),
+        *arguments[0], *arguments[1], *arguments[2], k.centre,
+        slots, 0 if slots is None or k.place == "run" else slots.stride(0),
         cos, broadcast_strides(cos, 4), sin, broadcast_strides(sin, 4), tokens, rotation.eps,
         Q=shapes[0], K=shapes[1], V=shapes[2], Q_BLOCKS=blocks[0], KV_BLOCKS=blocks[1],
         BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
         STEP=step, TABLE_STEP=0 if rotation.compact else step,
-        WEIGHT_OFFSET=rotation.weight_offset, QUANT=quant_constant(QuantScheme("static")),
-        num_warps=2, debug=k.place == "position", sanitize_overflow=False, **overlapping(k.x),
+        WEIGHT_OFFSET=rotation.weight_offset,
+        QUANT=quant_constant(PACKED_SCHEME if k.packs else QuantScheme("static")), num_warps=2,
+        debug=k.place in ("position", "run"), sanitize_overflow=False, **overlapping(k.x),
     )  # fmt: skip

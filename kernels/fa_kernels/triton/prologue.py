@@ -76,7 +76,7 @@ def rotated(x, matrix):
 
 
 @triton.jit
-def _finite_or_zero(x):
+def finite_or_zero(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0.0)
 
 
@@ -167,11 +167,11 @@ def statistics_kernel(
         count += used.to(tl.float32)
         k_head = k + batch * k_strides[0] + head * k_strides[1]
         k_tile = load_rows(k_head, k_strides[2], row, used, DIM, PADDED)
-        k_sum += _finite_or_zero(k_tile.to(tl.float32))
+        k_sum += finite_or_zero(k_tile.to(tl.float32))
         if v is not None:
             v_head = v + batch * v_strides[0] + head * v_strides[1]
             v_tile = load_rows(v_head, v_strides[2], row, used, V_DIM, V_PADDED)
-            v_amax = tl.maximum(v_amax, tl.abs(_finite_or_zero(v_tile.to(tl.float32))))
+            v_amax = tl.maximum(v_amax, tl.abs(finite_or_zero(v_tile.to(tl.float32))))
     stats += program * (PADDED + V_PADDED + 16)
     tl.store(stats + tl.arange(0, PADDED), tl.sum(k_sum, 0))
     tl.store(stats + PADDED + tl.arange(0, V_PADDED), tl.max(v_amax, 0))
@@ -204,7 +204,7 @@ def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot, SWIZZLE
     mean = tl.sum(tl.load(sums + channels, mask=has_chunk, other=0.0), 0) / tl.maximum(count, 1.0)
     x = tl.where(used[:, None], x.to(tl.float32) - mean[None, :], 0.0)
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
-    scale = _scale_for(tl.max(tl.abs(_finite_or_zero(x))), DTYPE)
+    scale = _scale_for(tl.max(tl.abs(finite_or_zero(x))), DTYPE)
     _store_tile(codes, _codes(x, scale, DTYPE), tl.arange(0, KEYS), SWIZZLED)
     if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it

@@ -1,0 +1,77 @@
+// Decode over the dense cache of packed.py: where decode.cuh finds its keys.
+//
+// Constants: SUMMARY_KEYS, and those of decode.cuh.
+
+struct Params {
+  const Model* q;
+  const u8* k;  // these four are dense
+  const u8* v;
+  const u16* k_scales;
+  const u16* v_scales;
+  const int* bounds;
+  const int* summary;  // of a mask, in the format of reference/mask.py
+  const u8* seen;
+  const float* static_scale;
+  float* partial_sums;  // null if there is one split
+  float* partial_stats;
+  Out* out;
+  float* out_scales;
+  i64 q_strides[2], bounds_strides[2], summary_stride, seen_stride;
+  int kv_len, end, splits;
+  float scale, softcap;
+};
+
+INLINE int2 live_keys(const Params& p, int sequence) {
+  int2 live = {0, p.end};
+  if (p.bounds) {
+    const int* pair = p.bounds + sequence * p.bounds_strides[0];
+    live = {max(pair[0], 0), min(pair[p.bounds_strides[1]], p.end)};
+  }
+  if (p.summary) {
+    const int tiles = (p.kv_len + SUMMARY_KEYS - 1) / SUMMARY_KEYS;
+    const int* listed = p.summary + sequence * p.summary_stride + 3 + tiles;
+    const int count = listed[-1];
+    live.x = max(live.x, listed[0] * SUMMARY_KEYS);
+    live.y = count ? min(live.y, (listed[count - 1] + 1) * SUMMARY_KEYS) : 0;
+  }
+  return live.x < live.y ? live : int2{0, 0};
+}
+
+using Lookup = u32;  // whether the mask shows this lane's key
+
+INLINE Lookup look_up(const Params& p, int sequence, int key, int end) {
+  key += threadIdx.x % 16;
+  return key >= end ? 0 : p.seen ? __ldg(p.seen + sequence * p.seen_stride + key) : 1;
+}
+
+struct Chunk {
+  int sequence, key;
+  u32 visible;
+
+  INLINE static Chunk at(const Params&, Lookup shown, int sequence, int key, int2 live) {
+    return {sequence, key, __ballot_sync(ALL_LANES, shown && key + threadIdx.x % 16 >= live.x)};
+  }
+  INLINE bool has(int row) const { return visible >> row & 1; }
+  INLINE i64 index(const Params& p, int head) const {
+    return (i64(sequence) * KV_HEADS + head) * p.kv_len + key;
+  }
+  INLINE i64 offset(const Params& p, int head) const { return index(p, head) * DIM; }
+  INLINE static int row_bytes(const Params&) { return DIM; }
+  // K's and V's, as the bits of a bf16. Nothing waits for them here.
+  INLINE uint2 scales(const Params& p, int head, int row) const {
+    const i64 at = index(p, head) + row;
+    return has(row) ? uint2{__ldg(p.k_scales + at), __ldg(p.v_scales + at)} : uint2{};
+  }
+};
+
+enum ByHead { Q_SCALE, K_SCALE, V_SCALE, SINK };
+
+INLINE float by_head(const Params&, ByHead, int, float absent) { return absent; }
+
+constexpr bool PACKED = true;
+#include "decode.cuh"
+
+extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void packed_decode_kernel(
+    const __grid_constant__ Params p) {
+  decode(p);
+}

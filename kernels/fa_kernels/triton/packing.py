@@ -1,0 +1,83 @@
+"""Packs heads into the cache that `fa_kernels.packed` describes, and unpacks them."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fa_kernels.plan import ceil_div, packed_rotation, padded_dim
+from fa_kernels.replay import launch
+from fa_kernels.triton.arguments import broadcast_strides
+from fa_kernels.triton.prologue import finite_or_zero, hadamard, rotated
+from fa_kernels.triton.quant_steps import dynamic_scale, magnitude_bits, scaled
+
+_UNPACKED_ROWS = 64
+
+
+@triton.jit
+def rotated_by_butterflies(x, BLOCK: tl.constexpr):
+    """As `rotated`, but in fp32 throughout, and with no matrix in shared memory."""
+    COUNT: tl.constexpr = x.shape[0] * x.shape[1] // BLOCK
+    blocks = tl.reshape(x.to(tl.float32), (COUNT, BLOCK))
+    for stage in tl.static_range(8):
+        if (1 << stage) < BLOCK:
+            even, odd = tl.split(tl.reshape(blocks, (COUNT, BLOCK // 2, 2)))
+            halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
+            blocks = tl.reshape(halves, (COUNT, BLOCK))
+    return tl.reshape(blocks, x.shape) * (BLOCK**-0.5)
+
+
+@triton.jit
+def store_packed(
+    x, rows, valid_rows, scales, centre_rows, sets_centre,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, QUANT: tl.constexpr,
+):  # fmt: skip
+    """``x`` holds a head in each row, in fp32. Only K has ``centre_rows``."""
+    channels = tl.arange(0, x.shape[1])[None, :]
+    valid = valid_rows & (channels < DIM)
+    if centre_rows is not None:
+        centre = tl.load(centre_rows + channels, mask=valid, other=0.0)
+        centre = tl.where(sets_centre, finite_or_zero(x), centre)
+        tl.store(centre_rows + channels, centre, mask=valid & sets_centre)
+        x = rotated_by_butterflies(x - centre, BLOCK)
+    scale = dynamic_scale(tl.max(magnitude_bits(x), 1), QUANT)[:, None]
+    tl.store(scales, scale.to(tl.bfloat16), mask=valid_rows)
+    codes = scaled(x, scale, QUANT).to(tl.float8e4nv)
+    tl.store(rows + channels, codes.to(tl.uint8, bitcast=True), mask=valid)
+
+
+@triton.jit(do_not_specialize=["length"])
+def unpack_kernel(
+    codes, strides, scales, scale_strides, centre, centre_strides, out, length,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(length, ROWS)
+    flat_head = (tl.program_id(0) // tiles).to(tl.int64)
+    batch, head = flat_head // HEADS, flat_head % HEADS
+    keys = (tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    channels = tl.arange(0, PADDED)[None, :]
+    valid = (keys < length) & (channels < DIM)
+    codes += batch * strides[0] + head * strides[1] + keys * strides[2] + channels * strides[3]
+    x = tl.load(codes, mask=valid, other=0).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    if BLOCK > 1:
+        x = rotated(x, hadamard(BLOCK, tl.float16))
+    scales += batch * scale_strides[0] + head * scale_strides[1] + keys * scale_strides[2]
+    x = x.to(tl.float32) * tl.load(scales, mask=keys < length, other=0.0).to(tl.float32)
+    if centre is not None:
+        centre += batch * centre_strides[0] + head * centre_strides[1]
+        x += tl.load(centre + channels * centre_strides[3], mask=channels < DIM, other=0.0)
+    tl.store(out + (flat_head * length + keys) * DIM + channels, x.to(out.dtype.element_ty), valid)
+
+
+def unpack_into(out: Tensor, codes: Tensor, scales: Tensor, centre: Tensor | None) -> None:
+    """``out`` is dense."""
+    batch, heads, length, dim = codes.shape
+    launch(
+        unpack_kernel, (batch * heads * ceil_div(length, _UNPACKED_ROWS),),
+        codes, broadcast_strides(codes, 4), scales, broadcast_strides(scales, 4),
+        centre, broadcast_strides(centre, 4), out, length,
+        HEADS=heads, DIM=dim, PADDED=padded_dim(dim), ROWS=_UNPACKED_ROWS,
+        BLOCK=1 if centre is None else packed_rotation(dim), num_warps=4 if dim <= 128 else 8,
+    )  # fmt: skip
