@@ -21,6 +21,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="the long mode of the property tests")
+    parser.addoption("--seed", type=int, default=0, help="of the property tests")
+
+
 def pytest_collection_modifyitems(items):
     has_fp8 = HAS_GPU and torch.cuda.get_device_capability() >= (8, 9)
     for item in items:
@@ -34,11 +39,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_inference(monkeypatch):
-    from fa_fused import report
+    from fa_kernels import log
 
     for name in [name for name in os.environ if name.startswith("FA_FUSED_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(report, "_logged", set())
+    monkeypatch.setattr(log, "_logged", set())
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():

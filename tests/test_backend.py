@@ -1,6 +1,5 @@
 """The public entry points, through the whole of Inductor."""
 
-import contextlib
 import copy
 import json
 import os
@@ -16,7 +15,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
 
 import fa_fused
-from fa_fused.passes import attention
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv
@@ -171,42 +169,6 @@ def test_strict_raises(program, settings):
         fa_fused.explain(program, strict=True, **PLAN, **settings)(*random_qkv())
 
 
-def test_a_fault_in_a_pass_leaves_the_stock_graph(monkeypatch):
-    real = attention._Fuser._build
-
-    def build_then_fail(*args):
-        real(*args)
-        raise KeyError("planted")
-
-    monkeypatch.setattr(attention._Fuser, "_build", build_then_fail)
-    inputs = random_qkv()
-    with inductor.patch(fx_graph_cache=False):
-        report = fa_fused.explain(attend, **PLAN)(*inputs)
-    assert "KeyError: 'planted'" in report.sites[0].reason
-    assert "fa_fused" not in report.graphs[0]
-    assert torch.equal(report.output, torch.compile(attend)(*inputs))
-
-
-@pytest.mark.parametrize("as_pass", [False, True])
-def test_training_is_left_alone(as_pass, caplog):
-    inputs = [x.requires_grad_() for x in random_qkv()]
-    how = {"backend": fa_fused.backend(**PLAN)}
-    if as_pass:
-        how = {
-            "options": {
-                "post_grad_custom_pre_pass": fa_fused.FusionPass(**PLAN),
-                "fx_graph_cache": False,
-            }
-        }
-    with torch.enable_grad():
-        ours, stock = (
-            torch.autograd.grad(compiled(*inputs).square().sum(), inputs)
-            for compiled in (torch.compile(attend, **how), torch.compile(attend))
-        )
-    torch.testing.assert_close(ours, stock)
-    assert "the graph needs gradients" in caplog.text
-
-
 def test_layers_are_named_and_skipped():
     class Block(torch.nn.Module):
         def forward(self, x):
@@ -290,26 +252,3 @@ def test_fresh_processes_share_a_cache_and_follow_the_setting(tmp_path):
     assert ["float8_e4m3fn" in report for report in reports] == [False, True, True, False]
     assert (reports[0], reports[1]) == (reports[3], reports[2])
     assert outputs[0] == outputs[3] != outputs[1] == outputs[2]
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_kernel_that_fails_to_build_is_replaced(strict, monkeypatch, caplog):
-    from triton.runtime.errors import OutOfResources
-
-    from fa_kernels import ops
-    from fa_kernels.backends import BACKENDS
-
-    def fail(*_):
-        raise OutOfResources(2, 1, "shared memory")
-
-    monkeypatch.setattr(BACKENDS["triton"], "run", fail)
-    monkeypatch.setattr("fa_kernels.compiles._unbuildable", set())
-    monkeypatch.setattr("fa_kernels.replay._recordings", {})
-    options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
-    for q_len in (40, 50):
-        inputs = random_qkv(q_len=q_len)
-        with pytest.raises(OutOfResources) if strict else contextlib.nullcontext():
-            out, _ = ops.ATTENTION(*inputs, *[None] * 10, **options)
-            exact = numerics.exact_attention(*inputs, scale=0.2)
-            assert numerics.relative_error(out, exact) < numerics.MODEL_DTYPE
-    assert caplog.text.count("failed to build") == (not strict)

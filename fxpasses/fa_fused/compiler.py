@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,17 @@ from torch import fx
 
 from fa_fused import config, marking, torch_private
 from fa_fused.fusion_pass import RecordingPass
-from fa_fused.passes.attention import LEAVES_GRAPH, NEEDS_GRADIENTS, layer_name
-from fa_fused.report import GraphRecord, Report, Site, enforce_strict, log_fallbacks
+from fa_fused.graph.backup import Backup
+from fa_fused.passes.attention import LEAVES_GRAPH, layer_name
+from fa_fused.report import (
+    NEEDS_GRADIENTS,
+    GraphRecord,
+    Report,
+    Site,
+    enforce_strict,
+    left_by_fault,
+    log_fallbacks,
+)
 
 _OPTION_PREFIX = "fa_fused."
 _PASS_SLOT = "post_grad_custom_pre_pass"
@@ -48,25 +58,14 @@ class Backend:
         )
         self._used_cuda_graphs |= torch_private.inductor_setting("triton.cudagraphs", patches)
 
-        records = []
         if marking.needs_gradients(module.graph):
-            records.append(_left_for_training(module.graph))
+            sites = _left_alone(marking.attention_results(module.graph), NEEDS_GRADIENTS)
+            records = [GraphRecord(tuple(sites), "")]
             if settings.strict:
-                enforce_strict(records[0].sites)
+                enforce_strict(sites)
+            compiled = _compile_as_it_is(module, inputs, patches)
         else:
-            # An earlier pass of the user's may change a call after its marker has described it.
-            if not torch_private.has_early_user_pass(patches):
-                marking.mark_attention(module)
-            user_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
-            patches[_PASS_SLOT] = RecordingPass(settings, then=user_pass)
-        try:
-            if torch_private.is_on_meta(inputs):
-                patches["joint_graph_constant_folding"] = False  # it drops whatever is on meta
-                compiled = torch_private.compile_without_codegen(module, inputs, patches)
-            else:
-                compiled = torch_private.compile_with_inductor(module, inputs, patches)
-        finally:
-            records += map(GraphRecord.from_json, torch_private.take_records())
+            compiled, records = _compile_rewritten(module, inputs, patches, settings)
         log_fallbacks([site for record in records for site in record.sites + record.quants])
         return compiled, records
 
@@ -86,19 +85,51 @@ class Backend:
         return f"fa_fused.backend({arguments})"
 
 
-def _left_for_training(graph: fx.Graph) -> GraphRecord:
-    sites = tuple(
+def _compile_as_it_is(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    if not torch_private.is_on_meta(inputs):
+        return torch_private.compile_with_inductor(module, inputs, patches)
+    patches = patches | {"joint_graph_constant_folding": False}  # it drops whatever is on meta
+    return torch_private.compile_without_codegen(module, inputs, patches)
+
+
+def _compile_rewritten(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any], settings: config.Settings
+) -> tuple[Callable[..., Any], list[GraphRecord]]:
+    """If marking fails, or Inductor on what we made, the graph is compiled again without us."""
+    backup, is_marked = Backup(module.graph), False
+    ours = RecordingPass(settings, then=torch_private.inductor_setting(_PASS_SLOT, patches))
+    try:
+        # An earlier pass of the user's may change a call after its marker has described it.
+        if not torch_private.has_early_user_pass(patches):
+            marking.mark_attention(module)
+        is_marked = True
+        compiled = _compile_as_it_is(module, inputs, patches | {_PASS_SLOT: ours})
+    except Exception as error:
+        torch_private.take_records()
+        if settings.strict or (is_marked and not torch_private.is_inductor_failure(error)):
+            raise
+        backup.restore()
+        module.recompile()
+        leave = functools.partial(_left_alone, marking.sdpa_calls(module.graph))
+        compiled = _compile_as_it_is(module, inputs, patches)
+        return compiled, [GraphRecord(tuple(left_by_fault(error, leave)), "")]
+    return compiled, list(map(GraphRecord.from_json, torch_private.take_records()))
+
+
+def _left_alone(results: list[fx.Node], reason: str) -> list[Site]:
+    return [
         Site(
             layer_name(torch_private.module_path(node), index),
             fused=False,
             backend=None,
             query_dtype=node.meta["example_value"].dtype,
-            reason=NEEDS_GRADIENTS,
+            reason=reason,
             fallback=True,
         )
-        for index, node in enumerate(marking.attention_results(graph))
-    )
-    return GraphRecord(sites, "")
+        for index, node in enumerate(results)
+    ]
 
 
 def backend(**settings: Any) -> Backend:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from fa_kernels.log import logger, warn_once
 from fa_kernels.scheme import QuantScheme
 
-logger = logging.getLogger("fa_fused")
-_logged: set[str] = set()
+NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
 
 
 class FusionError(RuntimeError):
@@ -151,9 +150,18 @@ def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
 
 def log_fallbacks(sites: Sequence[Site | QuantSite]) -> None:
     for line in _summaries([site for site in sites if site.fallback]):
-        if line not in _logged:
-            _logged.add(line)
-            logger.warning("fa_fused: %s", line)
+        warn_once(line)
+
+
+def left_by_fault(error: Exception, leave: Callable[[str], list[Site]]) -> list[Site]:
+    """The sites that ``leave`` makes for a fault of ours. If none will log it, this does."""
+    problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    reason = f"a rewrite failed, so stock Inductor compiles this graph: {problem}"
+    logger.debug("the rewrite failed here", exc_info=error)
+    sites = leave(reason)
+    if not any(site.fallback for site in sites):
+        warn_once(reason)
+    return sites
 
 
 def enforce_strict(sites: Sequence[Site], quants: Sequence[QuantSite] = ()) -> None:

@@ -58,6 +58,13 @@ def compile_with_inductor(
     return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
+def is_inductor_failure(error: Exception) -> bool:
+    """As against the exceptions by which Dynamo restarts or skips a frame."""
+    from torch._inductor.exc import InductorError
+
+    return isinstance(error, InductorError)
+
+
 def is_on_meta(inputs: list[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
 
@@ -75,7 +82,7 @@ def compile_without_codegen(
         with V.set_fake_mode(compile_fx.fake_tensor_prop(graph, examples)):
             if is_on_meta(inputs):  # Inductor's own passes skip such nodes, and then miss them
                 graph.graph.eliminate_dead_code()
-                patches["post_grad_custom_pre_pass"](graph.graph)
+                patches.get("post_grad_custom_pre_pass", lambda _: None)(graph.graph)
             else:
                 compile_fx._recursive_post_grad_passes(graph, is_inference=True)
         for node in graph.graph.find_nodes(op="call_function", target=operator.getitem):

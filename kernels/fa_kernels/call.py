@@ -14,6 +14,10 @@ from fa_kernels.target import Target
 # Up to this many queries a sequence, a call is bound by reading K and V.
 MAX_DECODE_QUERIES = 16
 
+# Positions, their products with split counts, and counts of programs stay within 32 bits.
+MOST_KEYS = 1 << 28
+MOST_QUERY_ROWS = 1 << 30
+
 # An additive mask hides a key that lies this far below the largest entry of its row. Such a key
 # weighs exactly 0 in fp32 unless the row's logits differ by about as much.
 HIDING_GAP = 30000.0
@@ -92,6 +96,15 @@ class AttentionCall:
     def centres_keys(self) -> bool:
         """Only plain softmax is blind to a shift of a whole row of logits."""
         return self.softcap is None and not self.has_sinks
+
+    def beyond_limits(self) -> str | None:
+        """Of the GPU kernels. A symbolic size passes here, and is checked when it is known."""
+        tokens = self.paging.tokens if self.paging else (self.batch or 1) * (self.q_len or 1)
+        if max(self.kv_len or 0, self.q_len or 0) > MOST_KEYS:
+            return f"the kernels take at most {MOST_KEYS} tokens a sequence"
+        if (tokens or 1) * self.heads > MOST_QUERY_ROWS:
+            return f"the kernels take at most {MOST_QUERY_ROWS} queries, over all heads"
+        return None
 
     def resized(self, batch: int | None, tokens: int | None, **changes: Any) -> AttentionCall:
         paging = self.paging and dataclasses.replace(self.paging, tokens=tokens)

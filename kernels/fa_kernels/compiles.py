@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-import logging
+import json
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from subprocess import CalledProcessError
 from typing import TypeVar
+
+from fa_kernels.log import logger, warn_once
 
 Result = TypeVar("Result")
 
+_BUILD_FAILURES = ("PassManager::run failed", "kernel image is invalid", "find C compiler")
 _built: set[Hashable] = set()
 _unbuildable: set[Hashable] = set()
 _late: list[str] = []
@@ -23,10 +27,11 @@ class BuildError(RuntimeError):
 
 
 def is_build_failure(error: Exception) -> bool:
-    """Whether a kernel could not be compiled, or does not fit this GPU."""
+    """Whether a kernel could not be compiled, does not fit this GPU, or Triton's cache failed."""
     from triton.errors import TritonError
 
-    return isinstance(error, BuildError | TritonError) or "PassManager::run failed" in str(error)
+    kinds = BuildError, TritonError, OSError, ImportError, json.JSONDecodeError, CalledProcessError
+    return isinstance(error, kinds) or any(words in str(error) for words in _BUILD_FAILURES)
 
 
 def first_that_builds(
@@ -41,13 +46,11 @@ def first_that_builds(
             if strict or not is_build_failure(error):
                 raise
             _unbuildable.add((name, kind))
-            logging.getLogger("fa_fused").warning(
-                "fa_fused: a kernel failed to build, so this %s runs through the %s backend."
-                " %s: %.300s",
-                what,
-                "slow reference" if spare == "reference" else spare,
-                type(error).__name__,
-                error,
+            instead = "slow reference" if spare == "reference" else spare
+            problem = f"{type(error).__name__}: {error}"[:300]
+            warn_once(
+                f"a kernel failed to build, so this {what} runs through the {instead} backend."
+                f" {problem}"
             )
     return attempts[names[-1]]()
 
@@ -59,7 +62,7 @@ def note(name: str, variant: Hashable) -> None:
     _built.add((name, variant))
     if _is_warm and not _is_warming.get():
         _late.append(name)
-        logging.getLogger("fa_fused").warning(
+        logger.warning(
             "fa_fused: %s was compiled after warmup(), for a call that it did not cover.", name
         )
 

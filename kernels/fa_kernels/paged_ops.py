@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ from fa_kernels import rehearsal
 from fa_kernels.backends import backend_for
 from fa_kernels.call import AttentionCall, PagedInputs, Paging, empty_paged_outputs
 from fa_kernels.library import define
+from fa_kernels.log import warn_once
 from fa_kernels.replay import replayed
 from fa_kernels.running import run_on
 from fa_kernels.scheme import QuantScheme
@@ -82,11 +81,6 @@ def eager_route(call: AttentionCall, backend: str) -> Route:
     return select(call, Policy(attention_backend=backend), consents=call.has_fp8_cache)
 
 
-@functools.cache
-def _warn_once(reasons: tuple[str, ...]) -> None:
-    logging.getLogger("fa_fused").warning("fa_fused: paged_attention: %s", "; ".join(reasons))
-
-
 def _select_and_run(
     tensors: Sequence[Any],
     scale: float | None,
@@ -99,7 +93,7 @@ def _select_and_run(
     route = eager_route(call, backend)
     if route.fallbacks and (inputs.q.is_cuda or backend != "auto"):
         last_resort = () if route.backend else ("it runs through the slow reference backend",)
-        _warn_once(route.fallbacks + last_resort)
+        warn_once("paged_attention: " + "; ".join(route.fallbacks + last_resort))
     routed = route.backend or "reference", route.call.query_dtype
     return _run(inputs, scale, window, softcap, *routed, None, None, False, False)
 
@@ -121,7 +115,7 @@ def _run(
     target = NAMED_TARGETS[emulate] if emulate else target_of(inputs.q.device)
     quant = QuantScheme.parse(output_quant) if output_quant else None
     call = describe_paged(inputs, target, scale, window, softcap, query_dtype, quant)
-    if inputs.q.numel() == 0 or inputs.block_tables.numel() == 0:
+    if inputs.q.numel() == 0 or inputs.block_tables.numel() == 0 or call.beyond_limits():
         backend = "reference"
     elif backend != "triton" and not emulate:
         picked = backend_for(backend, call)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +9,12 @@ import torch
 from torch import Tensor
 
 from fa_kernels.library import define
+from fa_kernels.log import warn_once
 from fa_kernels.quant_call import Producer, QuantInputs, QuantOutputs, empty_quant_outputs
 from fa_kernels.quantizing import fastest_quant, quantize_into, unsupported_quant
 from fa_kernels.replay import replayed
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.target import target_of
-
-
-@functools.cache
-def _warn_once(backend: str, reason: str) -> None:
-    logging.getLogger("fa_fused").warning(
-        "fa_fused: quantize_fp8: the %s backend cannot serve: %s", backend, reason
-    )
 
 
 def _plan_and_run(
@@ -36,7 +28,7 @@ def _plan_and_run(
     inputs, scheme = QuantInputs(*tensors), QuantScheme.parse(scheme_text)
     target = target_of(inputs.x.device)
     if backend in ("cuda", "triton") and (reason := unsupported_quant(backend, target)):
-        _warn_once(backend, reason)
+        warn_once(f"quantize_fp8: the {backend} backend cannot serve: {reason}")
         backend = "auto"
     if backend == "auto":
         backend = fastest_quant(target)

@@ -22,6 +22,8 @@ def run_on(
     strict: bool,
     run: Callable[[AttentionBackend], Result],
 ) -> Result:
+    if backend != "reference" and (reason := call.beyond_limits()):
+        raise ValueError(f"{reason}; with dynamic=False, such a call is left to stock Inductor")
     if emulate:
         return run(ReferenceBackend(imitates=backend))
     names = [backend]

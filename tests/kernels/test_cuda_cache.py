@@ -34,12 +34,13 @@ def test_the_key_covers_constants_gpu_and_source(compiled):
 @pytest.mark.parametrize(
     "damage", [lambda _: b"", lambda x: x[:-9], lambda x: x[:99] + b"?" + x[100:]]
 )
-def test_a_damaged_entry_is_built_again(compiled, damage):
+def test_a_damaged_entry_is_built_again(compiled, damage, caplog):
     whole = cubin()
     (entry,) = build.cache_folder().iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert cubin() == cubin() == whole
     assert len(compiled) == 2
+    assert caplog.text.count("damaged kernels") == 1
 
 
 @pytest.mark.usefixtures("compiled")

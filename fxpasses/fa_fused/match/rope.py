@@ -84,9 +84,9 @@ class _Tracer:
         self.dim, self._result = int(dim), result
         # Each channel asks the same questions of the same nodes.
         self._trailing = functools.cache(self._trailing_sizes)
-        self._shape, self._name, self._arguments, self._narrow, self._keeps_order = map(
-            functools.cache, (shape, op_name, arguments, before_widening, keeps_order)
-        )
+        self._shape, self._name = functools.cache(shape), functools.cache(op_name)
+        self._arguments, self._narrow = functools.cache(arguments), functools.cache(before_widening)
+        self._keeps_order = functools.cache(keeps_order)
 
     def _trailing_sizes(self, node: fx.Node) -> tuple[int, ...] | None:
         leading, trailing = shape(node)[: len(self._leading)], shape(node)[len(self._leading) :]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 
 from torch import fx
 
-from fa_fused import torch_private
 from fa_fused.config import Settings
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
@@ -27,9 +25,6 @@ from fa_kernels.paged_ops import PAGED_ATTENTION
 from fa_kernels.selection import Route, select
 
 LEAVES_GRAPH = "no FP8 quant follows in this graph"
-NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
-
-logger = logging.getLogger("fa_fused")
 
 
 def layer_name(module: str, index: int) -> str:
@@ -45,30 +40,33 @@ def fuse_attention(builder: Builder, settings: Settings) -> list[tuple[Site, fx.
     return outcomes
 
 
+def leave_attention(graph: fx.Graph, settings: Settings, reason: str) -> list[Site]:
+    fuser = _Fuser(Builder(graph), settings)
+    sites = [fuser.visit(node, n, reason)[0] for n, node in enumerate(attention_nodes(graph))]
+    if sites:
+        fuser.builder.finish()
+    return sites
+
+
 class _Fuser:
     def __init__(self, builder: Builder, settings: Settings) -> None:
         self.builder = builder
         self._settings = settings
-        self._is_training = torch_private.is_training_graph(builder.graph)
         self._prover_for = functools.cache(MaskProver)
 
-    def visit(self, node: fx.Node, index: int) -> tuple[Site, fx.Node | None]:
+    def visit(self, node: fx.Node, index: int, reason: str = "") -> tuple[Site, fx.Node | None]:
+        """Fuses the site, unless there is a ``reason`` not to."""
         self.builder.anchor = node
         is_paged = node.target is PAGED_ATTENTION
         site = PagedCandidate(node) if is_paged else DenseCandidate(node, self._prover_for)
         layer = layer_name(site.module, index)
-        skipped = self._settings.skips(layer)
-        reason = NEEDS_GRADIENTS if self._is_training else "skip_layers names it"
-        if not (skipped or self._is_training):
+        if skipped := self._settings.skips(layer):
+            reason = "skip_layers names it"
+        if not reason:
             try:
                 return self._fuse(site, layer)
             except NoMatch as miss:
                 reason = str(miss)
-            except Exception as error:  # a fault of ours must not stop the user's model
-                if self._settings.strict:
-                    raise
-                logger.debug("the passes failed on %s", layer, exc_info=True)
-                reason = f"fa_fused failed here: {type(error).__name__}: {error}".splitlines()[0]
         # A site that is left alone gives what stock Inductor gives, its quant included.
         (source(node) if node.target is MARKER else node).meta[KEEPS_QUANT] = True
         left = Site(layer, False, None, site.leave_alone(), reason=reason, fallback=not skipped)

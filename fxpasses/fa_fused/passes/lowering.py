@@ -32,8 +32,8 @@ class _Choice(NamedTuple):
     reason: str | None = None
 
 
-def lower_quants(builder: Builder, settings: Settings, sites: list[QuantSite]) -> None:
-    """Adds the outcome for each quant to ``sites``."""
+def lower_quants(builder: Builder, settings: Settings) -> list[QuantSite]:
+    sites: list[QuantSite] = []
     nodes = [node for node in builder.graph.nodes if is_fp8_cast(node) or node.target is QUANTIZE]
     if nodes:
         builder.read_sizes_from_inputs()
@@ -55,6 +55,7 @@ def lower_quants(builder: Builder, settings: Settings, sites: list[QuantSite]) -
         is_forced = settings.quant_backend in ("cuda", "triton") and not settings.skips(layer)
         fell_back = is_forced and site.backend != settings.quant_backend and bool(site.reason)
         sites.append(dataclasses.replace(site, fallback=fell_back))
+    return sites
 
 
 def _follows_attention(x: fx.Node) -> bool:

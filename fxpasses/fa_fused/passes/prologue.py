@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fa_fused import torch_private
+from fa_fused.config import Settings
 from fa_fused.graph import fusability
 from fa_fused.graph.axes import Axes, arranged, behind_axis_views
 from fa_fused.graph.builder import Builder, is_heads_first
@@ -26,6 +27,7 @@ from fa_fused.graph.nodes import (
 )
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
+from fa_fused.report import Site
 from fa_kernels.heads_call import Rotation
 from fa_kernels.heads_ops import APPEND_TO_CACHES, PACK_INTO, ROPE, ROPE_AND_PACK, ROPE_AND_STORE
 from fa_kernels.ops import ATTENTION
@@ -56,7 +58,18 @@ class _Store(NamedTuple):
     op: Any = ROPE_AND_STORE
 
 
-def fuse_prologue(builder: Builder, attention: fx.Node, **route: Any) -> str | None:
+def fuse_prologue(
+    builder: Builder, attention: list[tuple[Site, fx.Node | None]], settings: Settings
+) -> list[Site]:
+    sites = []
+    for site, node in attention:
+        route = {"emulate": site.emulated_target, "strict": settings.strict}
+        fused = _fuse(builder, node, route) if node and settings.fuse_prologue else None
+        sites.append(dataclasses.replace(site, prologue=fused))
+    return sites
+
+
+def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | None:
     """Returns what it fused ahead of one of our attention nodes."""
     builder.anchor = attention
     is_dense = attention.target is ATTENTION

@@ -12,15 +12,12 @@ from fa_kernels.cuda.build import missing_compiler
 
 _SHORTEST_PREFILL = 2560  # measured on an H200: it draws level with 16 bits at 2048 tokens
 _DECODE_SIZES = (64, 128, 256)
-_LONGEST = 1 << 28  # positions, and their products with split counts, stay within 32 bits
 
 
 class CudaBackend(PlannedBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
         reason = unsupported_by_gpu_kernels(call)
         reason = reason or (_unsupported_paged(call) if call.paging else _unsupported_dense(call))
-        if not reason and (call.kv_len or 0) > _LONGEST:
-            return f"the CUDA kernels take at most {_LONGEST} keys"
         return reason or missing_compiler()
 
     def unprofitable(self, call: AttentionCall) -> str | None:

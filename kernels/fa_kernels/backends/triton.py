@@ -44,7 +44,7 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
         call.quantizes_query or call.has_fp8_cache or call.output_quant
     ):
         return f"{call.target} has no FP8 instructions"
-    return None
+    return call.beyond_limits()
 
 
 def unprofitable_8_bits(call: AttentionCall, shortest: int) -> str | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import logging
 import math
 import os
 import struct
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 
 from fa_kernels.compiles import BuildError
+from fa_kernels.log import warn_once
 
 Constants = Mapping[str, bool | int | float | torch.dtype]
 
@@ -65,6 +65,7 @@ def cubin(name: str, constants: Constants, capability: int) -> bytes:
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
+        warn_once(f"{path.parent} holds damaged kernels, which are built again.")
     built = _compile(name, program, architecture)
     _store(path, hashlib.sha256(built).digest() + built)
     return built
@@ -116,14 +117,7 @@ def _store(path: Path, entry: bytes) -> None:
             draft.write_bytes(entry)
             draft.replace(path)
     except OSError as error:
-        _warn_once(path.parent, error.strerror)
-
-
-@functools.cache
-def _warn_once(folder: Path, problem: str | None) -> None:
-    logging.getLogger("fa_fused").warning(
-        "fa_fused: cannot write to %s (%s), so CUDA kernels are built anew in each process."
-        " Set XDG_CACHE_HOME to a writable folder.",
-        folder,
-        problem,
-    )
+        warn_once(
+            f"cannot write to {path.parent} ({error.strerror}), so CUDA kernels are built anew in"
+            " each process. Set XDG_CACHE_HOME to a writable folder."
+        )
