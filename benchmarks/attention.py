@@ -33,6 +33,7 @@ BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # One rounding to e4m3 costs 0.027, and FP8 attention has four: Q, K, P and V. Some routes also
 # round the output.
 ERROR_LIMITS = {"torch": 0.008, "Triton bf16": 0.008, "node": 0.08, "cuDNN FP8": 0.16}
+ERROR_LIMITS["cuDNN FP8 from bf16"] = ERROR_LIMITS["cuDNN FP8"]
 FP8_ERROR_LIMIT = 0.065
 # name: (backend, query dtype, output quant). "kernel" leaves out quantizing K and V.
 OURS = {

@@ -1,4 +1,4 @@
-"""Other FP8 causal prefill kernels, for one sequence. Each is optional, and starts from FP8."""
+"""Other FP8 causal prefill kernels, for one sequence. Each is optional."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import fa_fused
 import harness
 
 E4M3 = torch.float8_e4m3fn
@@ -57,8 +58,11 @@ def _cudnn_graph(q_shape: torch.Size, kv_shape: torch.Size) -> tuple[Any, Any, l
     return graph, handle, [*ports, out, *maxima]
 
 
-def by_cudnn(q: Tensor, k: Tensor, v: Tensor) -> harness.Step:
-    """On Hopper it writes only FP8. The step returns those codes, with their scale."""
+def by_cudnn(q: Tensor, k: Tensor, v: Tensor, quantizes: bool = False) -> harness.Step:
+    """On Hopper it writes only FP8. The step returns those codes, with their scale.
+
+    ``quantizes``: the step starts from bf16, as a backend would have to.
+    """
     import cudnn
 
     graph, handle, ports = _cudnn_graph(q.shape, k.shape)
@@ -69,6 +73,8 @@ def by_cudnn(q: Tensor, k: Tensor, v: Tensor) -> harness.Step:
     workspace = q.new_empty(graph.get_workspace_size() + 1, dtype=torch.uint8)
 
     def step() -> tuple[Tensor, Tensor]:
+        for index, x in enumerate((q, k, v) if quantizes else ()):
+            tensors[index], tensors[index + 3] = fa_fused.quantize_fp8(x.view(-1, 4096))
         cudnn.set_stream(handle, torch.cuda.current_stream().cuda_stream)
         graph.execute(dict(zip(ports, tensors, strict=True)), workspace, handle=handle)
         return out, scales[2]
@@ -78,6 +84,7 @@ def by_cudnn(q: Tensor, k: Tensor, v: Tensor) -> harness.Step:
 
 def installed() -> dict[str, Callable[[Tensor, Tensor, Tensor], harness.Step]]:
     peers = {"FA3 FP8": ("flashinfer", by_fa3), "cuDNN FP8": ("cudnn", by_cudnn)}
+    peers["cuDNN FP8 from bf16"] = "cudnn", functools.partial(by_cudnn, quantizes=True)
     return {
         name: make for name, (module, make) in peers.items() if importlib.util.find_spec(module)
     }

@@ -3,7 +3,8 @@
     python benchmarks/generate.py [--layers 32] [--batch 16] [--prompt 4096] [--new 128]
 
 Both sides compile prefill, and decode under CUDA graphs. Stock Inductor has a StaticCache, and
-fa_fused an FP8Cache. Weights are random. Compile caches start empty.
+fa_fused an FP8Cache. Weights are random. Compile caches start empty. The logits of one
+sequence's last step are checked against the eager model's, with no cache, on the same tokens.
 """
 
 from __future__ import annotations
@@ -23,6 +24,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 import fa_fused
 import harness
 from fa_fused.scaled_linear import ScaledLinear
+
+# Rounding differences grow through 32 random FP8 layers. Unrelated logits give 1.4.
+ERROR_LIMIT = 0.6
 
 
 def build_model(layers: int) -> Any:
@@ -53,16 +57,25 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         cache.reset()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        tokens = model.generate(prompt, past_key_values=cache, max_new_tokens=new_tokens)
-        assert tokens.cpu().shape == (options.batch, options.prompt + new_tokens)
+        model.generate(prompt, past_key_values=cache, max_new_tokens=new_tokens)
+        torch.cuda.synchronize()
         return time.perf_counter() - start
+
+    def error() -> float:
+        cache.reset()
+        logged = {"output_logits": True, "return_dict_in_generate": True}
+        found = model.generate(prompt, past_key_values=cache, max_new_tokens=options.new, **logged)
+        eager = type(model).forward(model, found.sequences[-1:, :-1], logits_to_keep=1).logits
+        return harness.checked_error(name, found.logits[-1][-1], eager[0, 0], ERROR_LIMIT)
 
     first_call = seconds(4)
     harness.wait_for_all()
     with harness.the_gpu():
         whole, prefill = (statistics.median(map(seconds, [n] * 3)) for n in (options.new, 1))
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    return {"case": name, "s": whole, "prefill_s": prefill, "first_s": first_call, "graphs": graphs}
+        result = {"case": name, "s": whole, "prefill_s": prefill, "first_s": first_call}
+        print(result, flush=True)
+        result["error"] = error()
+    return result | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 
 def main() -> None:
@@ -85,10 +98,13 @@ def main() -> None:
             f"{r['prefill_s']:.2f}",
             f"{r['first_s']:.0f}",
             str(r["graphs"]),
+            f"{r['error']:.2f}",
         ]
         for r in results
     ]
-    harness.print_table(["seconds", "generate", "prefill alone", "first call", "graphs"], rows)
+    harness.print_table(
+        ["seconds", "generate", "prefill alone", "first call", "graphs", "error"], rows
+    )
     harness.save(options.json, results)
 
 

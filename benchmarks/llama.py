@@ -190,7 +190,7 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds=5)
         is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
         launched = launched_us(steps, 5) if is_short else {}
-        profiles = {name: kernel_us(steps[name]) for name in ("stock", "fa_fused")}
+        profiles = {name: kernel_us(steps[name]) for name in steps}
         torch.cuda.empty_cache()
     print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
@@ -223,7 +223,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
     harness.print_table(header, rows)
     rows = []
     for result in results:
-        stock, ours = result["last_layer"].values()
+        stock, ours = (result["last_layer"][name] for name in ("stock", "fa_fused"))
         counts = f"{len(stock['launches'])} / {len(ours['launches'])}"
         rows.append([result["case"], counts, f"{stock['other_us']:.0f} / {ours['other_us']:.0f}"])
     harness.print_table(["stock / fa_fused", "launches", "us outside GEMMs and attention"], rows)
@@ -233,12 +233,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused")
+    parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused's two")
     parser.add_argument("--jobs", type=int, default=harness.DEFAULT_JOBS, help="cases at a time")
     parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
     options = parser.parse_args()
     harness.require_gpu()
-    variants = ["stock", "fa_fused"] if options.no_split else list(VARIANTS)
+    variants = ["stock", "fa_fused", "FP8Cache"] if options.no_split else list(VARIANTS)
     each = functools.partial(measure, layers=options.layers, variants=variants)
     results = harness.in_processes(each, options.cases, options.jobs)
     report(results, variants)

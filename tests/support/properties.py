@@ -1,0 +1,40 @@
+"""Runs a property on seeded examples: a few by default, and many under ``--long``."""
+
+import hypothesis
+from hypothesis import strategies as st
+
+
+def for_examples(request, quick, long, check):
+    """``check`` takes a `Choices`. Each test gets examples of its own, the same in every run."""
+    settings = hypothesis.settings(
+        max_examples=long if request.config.getoption("long") else quick,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        report_multiple_bugs=False,
+    )
+
+    @hypothesis.seed(f"{request.node.name} {request.config.getoption('seed')}")
+    @settings
+    @hypothesis.given(st.data())
+    def holds(data):
+        check(Choices(data))
+
+    holds()
+
+
+class Choices:
+    """A failure shrinks towards the first option, and towards no."""
+
+    def __init__(self, data):
+        self._draw = data.conjecture_data.draw
+
+    def __call__(self, *options):
+        return options[self.between(0, len(options) - 1)]
+
+    def between(self, low, high):
+        return self._draw(st.integers(low, high))
+
+    def one_in(self, count):
+        return self.between(1, count) == count
