@@ -39,7 +39,7 @@ def building_for(capability):
     def build(kernel, *args, warmup, **kwargs):
         built.append(launch(kernel, *args, warmup=True, **kwargs))
 
-    def build_cuda(name, constants, blocks, threads, shared_bytes, *_):
+    def build_cuda(name, constants, blocks, threads, shared_bytes, overlaps):
         asm = {"cubin": cuda_build.cubin(name, constants, capability)}
         metadata = types.SimpleNamespace(shared=shared_bytes)
         built.append(types.SimpleNamespace(name=f"{name}.cu", asm=asm, metadata=metadata))

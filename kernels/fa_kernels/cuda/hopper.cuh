@@ -42,28 +42,7 @@ struct Barrier {
         : "memory");
   }
 
-  // The two blocks of a cluster each fetch a half, and get both. Both must be ready for it.
-  INLINE void copy_as_pair(void* target, const u8* source, int bytes) {
-    const int start = blockIdx.x % 2 * (bytes / 2);
-    asm volatile(
-        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%2], [%3], %4, [%0], %5;" ::"r"(shared_address(this)),
-        "r"(bytes), "r"(shared_address(target) + start), "l"(source + start), "r"(bytes / 2),
-        "h"(u16(3))
-        : "memory");
-  }
-
-  // At the same barrier in the cluster's other block.
-  INLINE void arrive_at_partner() {
-    asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
-        "r"(~blockIdx.x & 1)
-        : "memory");
-  }
-
-  // The same as `copy`, for rows of a 4-D tensor. Rows outside it arrive as zeros.
+  // The same for rows of a 4-D tensor. Rows outside it arrive as zeros.
   INLINE void copy(void* target, const TensorMap& map, int i, int j, int row, int bytes) {
     asm volatile(
         "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
@@ -106,10 +85,6 @@ template <int SIZE> struct Ring {
   }
   INLINE void read(u32 n) { empty[n % SIZE].arrive_as_warp(); }
 };
-
-INLINE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
 
 // Lets the tensor cores see what ordinary stores have put in shared memory.
 INLINE void fence_for_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -162,10 +137,10 @@ INLINE void keep_order(bool always) {
 #define FIRST_36                                                                              \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
   " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35"
-#define FIRST_64                                                                      \
-  FIRST_36                                                                            \
-  ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
-  " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_64                                                                          \
+  FIRST_36                                                                                \
+      ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
+      " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
 INLINE void mma(float (&d)[64], u64 a, u64 b, bool adds) {

@@ -32,7 +32,6 @@ def launch(
     threads: int,
     shared_bytes: int = 0,
     overlaps: bool = False,
-    cluster: int = 1,
     **params: Any,
 ) -> None:
     """A pointer is a tensor or None, and an array a tuple.
@@ -50,7 +49,7 @@ def launch(
             arguments[index], encoders[index] = argument.tensor, argument.encoder()
         elif argument is None:
             arguments[index] = 0
-    enqueue = _launcher(name, constants, blocks, threads, shared_bytes, overlaps, cluster)
+    enqueue = _launcher(name, constants, blocks, threads, shared_bytes, overlaps)
 
     def run(*values: Any) -> None:
         if encoders:
@@ -74,13 +73,7 @@ def _layout(name: str) -> tuple[dict[str, bool], struct.Struct]:
 
 
 def _launcher(
-    name: str,
-    constants: Constants,
-    blocks: int,
-    threads: int,
-    shared_bytes: int,
-    overlaps: bool,
-    cluster: int,
+    name: str, constants: Constants, blocks: int, threads: int, shared_bytes: int, overlaps: bool
 ) -> Callable[[bytes], None]:
     import triton
     from cuda.bindings import driver
@@ -104,12 +97,6 @@ def _launcher(
             )
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        elif cluster > 1:
-            joint = driver.CUlaunchAttribute()
-            joint.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = joint.value.clusterDim
-            size.x, size.y, size.z = cluster, 1, 1
-            config.attrs, config.numAttrs = [joint], 1
         return configs.setdefault(stream, config)
 
     def enqueue(packed: bytes) -> None:

@@ -4,11 +4,7 @@
 // tile as shared memory wants it, so one producer warp moves it with one bulk copy. The other
 // three rotate and quantize the next item's queries meanwhile.
 //
-// If PAIRED, two neighbouring blocks always have two heads of one KV head, at the same rows. They
-// form a cluster and fetch each tile once, which saves the L2 cache's bandwidth and power.
-//
-// Constants: KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, PAIRED, and those of the
-// headers.
+// Constants: KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the headers.
 
 #include "prefill_consumer.cuh"
 #include "prefill_queries.cuh"
@@ -131,17 +127,10 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
     Step& step = stream.step[stage];
     if (lane < KEYS / 32) step.hidden[lane] = hidden;
     __syncwarp();
-    if (PAIRED && is_leader()) stream.partner_is_ready[stage].arrive_at_partner();
-    if (PAIRED) stream.partner_is_ready[stage].wait(n / STAGES);
-    const auto copy = [&](u8* target, const u8* source, int bytes) {
-      if (PAIRED) stream.steps.full[stage].copy_as_pair(target, source, bytes);
-      else stream.steps.full[stage].copy(target, source, bytes);
-    };
-    __syncwarp();
     if (is_leader()) {
       step.flags = flags, step.first_key = first_key, step.k_scale = k_scale;
-      if (keys) copy(stream.k[stage], keys, KEYS * PADDED);
-      if (values) copy(stream.v[stage], values, V_TILE * KEYS);
+      if (keys) stream.steps.full[stage].copy(stream.k[stage], keys, KEYS * PADDED);
+      if (values) stream.steps.full[stage].copy(stream.v[stage], values, V_TILE * KEYS);
     }
     stream.steps.written(n++);
   };
@@ -198,7 +187,6 @@ extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS,
   static_assert(sizeof(Stream) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
   stream.init(QUERY_WARPS, 1);
-  if (PAIRED) sync_cluster();
   if (threadIdx.x < PRODUCER_THREADS) {
     become_producer();
     if (threadIdx.x < 32) produce_steps(p, stream);

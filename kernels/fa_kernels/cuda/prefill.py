@@ -16,7 +16,6 @@ from fa_kernels.triton.merge import scheme_within_head
 from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
 
 THREADS = 384
-PAIRS = True
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
 QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
 
@@ -72,7 +71,6 @@ def prefill(
         "V_PADDED": v_padded,
         "CAUSAL": call.causal,
         "SUMMARY_ROWS": listed.rows,
-        "PAIRED": PAIRS and call.group % 2 == 0 and call.target.multiprocessors % 2 == 0,
     }
     items = batch * heads * ceil_div(q_len, HOPPER_ROWS) * v_padded // constants["V_TILE"]
     launch(
@@ -81,7 +79,6 @@ def prefill(
         min(items, call.target.multiprocessors),
         THREADS,
         constants["SHARED_BYTES"],
-        cluster=2 if constants["PAIRED"] else 1,
         q=inputs.q,
         k=keys.codes,
         v=values.codes,

@@ -45,14 +45,12 @@ struct Stream {
   Step step[STAGES];
   Ring<2> items;
   Ring<STAGES> steps;
-  Barrier partner_is_ready[STAGES];  // for blocks that share their steps
 
   // All threads call this, with the number of warps that write to each ring.
   INLINE void init(int item_writers, int step_writers) {
     if (threadIdx.x == 0) {
       items.init(item_writers, CONSUMER_WARPS);
       steps.init(step_writers, CONSUMER_WARPS);
-      for (Barrier& barrier : partner_is_ready) barrier.init(1);
     }
     constexpr u32 ONES = 0x38383838;
     for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
