@@ -229,6 +229,27 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
     harness.print_table(["stock / fa_fused", "launches", "us outside GEMMs and attention"], rows)
 
 
+def plot(results: list[dict[str, Any]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    labels = {
+        "gqa": "attention written by hand",
+        "fa_fused": "fa_fused",
+        "FP8Cache": "with FP8Cache",
+    }
+    figure, axis = plt.subplots(figsize=(10, 3.4), layout="tight")
+    for offset, (name, label) in enumerate(labels.items(), -1):
+        times = [(x, r["us_per_layer"]) for x, r in enumerate(results) if name in r["us_per_layer"]]
+        gains = [us["stock"] / us[name] for _, us in times]
+        bars = axis.bar([x + 0.29 * offset for x, _ in times], gains, 0.28, label=label)
+        axis.bar_label(bars, fmt="%.1f", fontsize=8)
+    axis.axhline(1, color="grey", linestyle=":", zorder=0)
+    axis.set_xticks(range(len(results)), [r["case"].replace(":", "\n") for r in results])
+    axis.set(ylabel="speed over stock Inductor", ymargin=0.1)
+    axis.legend(loc="upper left")
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
@@ -236,6 +257,7 @@ def main() -> None:
     parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused's two")
     parser.add_argument("--jobs", type=int, default=harness.DEFAULT_JOBS, help="cases at a time")
     parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
+    parser.add_argument("--plot", type=Path, help="needs matplotlib")
     options = parser.parse_args()
     harness.require_gpu()
     variants = ["stock", "fa_fused", "FP8Cache"] if options.no_split else list(VARIANTS)
@@ -243,6 +265,8 @@ def main() -> None:
     results = harness.in_processes(each, options.cases, options.jobs)
     report(results, variants)
     harness.save(options.json, results)
+    if options.plot:
+        plot(results, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,7 @@
+"""The samples in the docs, and the examples, run and give the right results."""
+
+import contextlib
+import copy
 import re
 import runpy
 from pathlib import Path
@@ -5,15 +9,55 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.compiling import DEVICE
+import fa_fused
+from support import numerics
+from support.compiling import DEVICE, PLAN, without_codegen
+from support.decoders import tiny_decoder, transformers
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SAMPLES = {
+    f"{page.stem}-{index}": sample
+    for page in PAGES
+    for index, sample in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+def alternatives(sample):
+    """Lines that each compile the model are meant one at a time."""
+    lines = sample.splitlines()
+    return lines if all("compile" in line.split("(")[0] for line in lines) else [sample]
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "serving-0"])
+def test_a_sample_leaves_a_model_that_agrees_with_eager(name, monkeypatch):
+    for setting, value in PLAN.items():
+        monkeypatch.setenv(f"FA_FUSED_{setting.upper()}", value)
+    eager, tokens = tiny_decoder(num_hidden_layers=1), torch.randint(1, 64, (1, 9), device=DEVICE)
+    eager.generation_config.max_new_tokens = 3
+    for code in alternatives(SAMPLES[name]):
+        names = {"torch": torch, "fa_fused": fa_fused, "transformers": transformers}
+        names |= {"model": copy.deepcopy(eager), "inputs": {"input_ids": tokens}}
+        with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
+            exec(code, names)
+            logits = names["model"](tokens, use_cache=False).logits
+        assert numerics.relative_error(logits, eager(tokens).logits) < 3 * numerics.MODEL_DTYPE
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_commands_lead_somewhere(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="ignore"), re.M)
+        anchors = [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in headings]
+        assert not anchor or anchor in anchors, (path, anchor)
+    assert all((ROOT / path).exists() for path in re.findall(r"python (\S+\.py)", text))
 
 
 def test_the_serving_sample():
-    sample = re.search(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S)[1]
     names = {}
-    exec(sample, names)
+    exec(SAMPLES["serving-0"], names)
     # The one token of sequence "b" can only attend to itself.
     own_value = names["v"][100].repeat_interleave(4, 0)
     assert (names["out"][100] - own_value).abs().max() < own_value.abs().max() / 15
@@ -28,7 +72,6 @@ def test_the_hand_written_example(capsys):
 
 
 def test_the_batching_example_picks_what_the_model_would(capsys):
-    transformers = pytest.importorskip("transformers")
     example = runpy.run_path(str(ROOT / "examples/continuous_batching.py"))
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
     config = transformers.LlamaConfig(

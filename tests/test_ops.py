@@ -46,6 +46,7 @@ def examples():
             rotation | {"place": "position"},
         ),
         "rope_and_pack": ((*rope, v, *packed, start), rotation | {"place": "run"}),
+        "advance_counters": (([start, start + 1], 3), {}),
         "pack_into": ((k, v, *packed, start), {}),
         "unpack_cache": ((codes[0], packed[2], packed[4], q.dtype), {}),
     }

@@ -1,6 +1,6 @@
 """A torch.compile backend that fuses attention with FP8 quantization."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from fa_fused import launching
@@ -39,5 +39,7 @@ launching.use_shortcuts()
 
 def __getattr__(name: str) -> Any:
     if name == "hf":  # on first use, as it imports transformers
+        if importlib.util.find_spec("transformers") is None:
+            raise ImportError("fa_fused.hf needs transformers: install fa-fused with the hf extra")
         return importlib.import_module("fa_fused.hf")
     raise AttributeError(f"module 'fa_fused' has no attribute {name!r}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,7 +29,6 @@ ATTENTION_OPS = (
 )
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX = aten._unsafe_index.Tensor
-FOREACH_ADD = aten._foreach_add.Scalar
 FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
@@ -85,9 +83,6 @@ def compile_without_codegen(
                 patches.get("post_grad_custom_pre_pass", lambda _: None)(graph.graph)
             else:
                 compile_fx._recursive_post_grad_passes(graph, is_inference=True)
-        for node in graph.graph.find_nodes(op="call_function", target=operator.getitem):
-            if not node.users:  # it may be left of an op that now works in place
-                graph.graph.erase_node(node)
         graph.recompile()
         run: Any = lambda args: graph(*args)  # noqa: E731
         run._boxed_call = True
@@ -128,6 +123,10 @@ def call_directly(op: Any, run: Callable[..., Any]) -> None:
 
     op.direct = direct
     registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = registry.CustomCodegen(write_call)
+
+
+def foreach_add_(tensors: list[torch.Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, number)
 
 
 def reset_cuda_graphs() -> None:
@@ -224,6 +223,14 @@ def force_stride_order_op() -> Callable[..., Any]:
 
 def symbolic_expression(value: Any) -> Any:
     return value.node.expr
+
+
+def specialize(size: Any) -> int:
+    """Guards the graph on each symbol in ``size``, so that it is a number wherever it appears."""
+    if isinstance(size, torch.SymInt):
+        for symbol in sorted(size.node.expr.free_symbols, key=str):
+            int(size.node.shape_env.create_symintnode(symbol, hint=None))
+    return int(size)
 
 
 def schema_arguments(op: Any) -> list[Any]:

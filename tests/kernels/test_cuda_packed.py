@@ -74,3 +74,14 @@ def test_fused_quant_equals_a_separate_one(scheme, batch):
     expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), None)
     assert torch.equal(scales, expected_scales)
     assert torch.equal(codes.transpose(1, 2).flatten(2).float(), expected.float())
+
+
+def test_batch_65536_and_offsets_beyond_32_bits():
+    codes = torch.zeros(65536, 1, 260, 128, device="cuda", dtype=E4M3)
+    codes[-1] = 3
+    scales = torch.ones(65536, 1, 260, 1, device="cuda").bfloat16()
+    q = torch.zeros(65536, 1, 1, 128, device="cuda").half()
+    out = routes.run(
+        "cuda", q, codes, codes, k_scale=scales, v_scale=scales, k_centre=q.float()
+    ).out
+    assert (out[-1] == 3).all() and (out[:-1] == 0).all()

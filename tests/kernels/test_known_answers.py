@@ -1,27 +1,60 @@
 """Faults that attention libraries have shipped, each with its right value, on every route."""
 
+import functools
 import math
 
 import pytest
 import torch
 
 from fa_kernels import plan, replay
-from support import routes
-from support.compiling import DEVICE
+from fa_kernels.backends import BACKENDS
+from fa_kernels.packed import centre_of
+from fa_kernels.reference.packing import pack
+from support import programs, routes
+from support.compiling import DEVICE, explain
 from support.programs import E4M3
 
 DIM = 64
+QUERY_DTYPES = {"16bit": None, "fp8": E4M3, "int8": torch.int8}
+ROUTES = [
+    *(f"triton-{p}-{s}" for p in ("16bit", "fp8") for s in ("decode", "unsplit", "prefill")),
+    *(
+        f"{b}-{p}-{s}"
+        for b in ("reference", "compiled")
+        for p in ("16bit", "fp8")
+        for s in ("decode", "prefill")
+    ),
+    *("triton-int8-prefill", "reference-int8-prefill", "imitation-fp8-prefill"),
+    *("triton-fp8-packed", "reference-fp8-packed"),
+]
+HOPPER_ROUTES = "cuda-fp8-prefill", "cuda-int8-prefill", "cuda-fp8-packed", "cudnn-16bit-prefill"
+
+
+def compiled(q, k, v, scale, query_dtype, bounds=None, mask=None, quant=None):
+    """The whole way from a user's program. Returns what `routes.run` does."""
+
+    def program(q, k, v, mask):
+        if bounds is not None:
+            keys = torch.arange(k.shape[2], device=DEVICE)
+            mask = ((keys >= bounds[..., :1]) & (keys < bounds[..., 1:]))[:, None]
+        out = programs.attend(q, k, v, mask, scale=scale)
+        return programs.per_tensor(out) if quant else (out, None)
+
+    fp8 = "always" if query_dtype else "never"
+    out, scales = explain(program, q, k, v, mask, strict=True, fp8_attention=fp8).output
+    return out[:, None], scales
+
+
+def packed(q, k, v, options):
+    is_masked = "bounds" in options or "mask" in options  # a cache would not hold their garbage
+    centre = centre_of(k) * (not is_masked)
+    (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
+    options |= {"k_scale": k_scale, "v_scale": v_scale, "k_centre": centre}
+    return q, k.view(E4M3), v.view(E4M3)
 
 
 @pytest.fixture(
-    params=[
-        f"{b}-{p}-{s}"
-        for b in ("triton", "reference")
-        for p in ("16bit", "fp8")
-        for s in ("decode", "unsplit", "prefill")
-        if (b, s) != ("reference", "unsplit")
-    ]
-    + [pytest.param("cuda-fp8-prefill", marks=pytest.mark.hopper), "imitation-fp8-prefill"]
+    params=[*ROUTES, *(pytest.param(r, marks=pytest.mark.hopper) for r in HOPPER_ROUTES)]
 )
 def attend(request, monkeypatch):
     """Attention of a query ``strength * e0`` to keys with these logits and values, as numbers."""
@@ -38,17 +71,24 @@ def attend(request, monkeypatch):
         q[..., 0], k[..., 0] = strength, logits
         v = values[:, None].expand_as(k)
         inputs = [x.half().contiguous() for x in (q, k, v)]
-        query_dtype = E4M3 if precision == "fp8" else None
-        options |= {"scale": scale, "query_dtype": query_dtype, **route}
-        out, scales = routes.run(backend, *inputs, **options)
+        inputs = packed(*inputs, options) if shape == "packed" else inputs
+        options |= {"scale": scale, "query_dtype": QUERY_DTYPES[precision], **route}
+        if backend in BACKENDS:
+            if reason := BACKENDS[backend].unsupported(routes.describe(*inputs, **options)):
+                pytest.skip(reason)
+        elif backend == "compiled" and "sinks" in options:
+            pytest.skip("SDPA has no sinks")
+        by = compiled if backend == "compiled" else functools.partial(routes.run, backend)
+        out, scales = by(*inputs, **options)
         out = out.float() * scales if options.get("quant") else out.float()
         assert (out == out[:, :, :1, :1]).all(), out
         return out[:, 0, 0, 0].tolist()
 
     # 8-bit weights carry at most 2**-4 of rounding, and 8-bit values as much again.
     run.approx = lambda x: pytest.approx(
-        x, rel=0.04 if request.param.endswith("fp8-prefill") else 0.003
+        x, rel=0.04 if request.param.endswith("8-prefill") else 0.003 + run.scale_rounding
     )
+    run.scale_rounding = 2**-8 if shape == "packed" else 0  # its scales are bf16
     run.backend = backend
     return run
 
@@ -73,16 +113,23 @@ def test_small_probabilities_do_not_vanish(attend, hot_key_first):
 @pytest.mark.parametrize("order", [1, -1])
 def test_probabilities_do_not_clip(attend, order):
     logits, values = ([0] * 128 + [2.5] * 128)[::order], ([0] * 128 + [1] * 128)[::order]
-    assert attend(logits, values) == pytest.approx([0.9241], abs=0.003)
+    assert attend(logits, values) == pytest.approx([0.9241], abs=0.003 + attend.scale_rounding)
 
 
 def test_large_key_bias(attend):
-    assert attend([388, 380], [1, 0]) == pytest.approx([0.9997], abs=0.001)
+    assert attend([388, 380], [1, 0]) == pytest.approx([0.9997], abs=0.001 + attend.scale_rounding)
 
 
 @pytest.mark.parametrize("value", [5e-4, 1000])
 def test_no_scale_of_one_is_assumed(attend, value):
-    assert attend([0] * 5, [value] * 5) == pytest.approx([value], rel=0.002)
+    assert attend([0] * 5, [value] * 5) == pytest.approx([value], rel=0.002 + attend.scale_rounding)
+
+
+@pytest.mark.parametrize("splits", [2, 8])
+def test_a_sink_counts_once(attend, splits, monkeypatch):
+    monkeypatch.setattr(plan, "_MOST_SPLITS", min(splits, plan._MOST_SPLITS))
+    sinks = torch.tensor([math.log(4096)], device=DEVICE)
+    assert attend([0] * 4096, [1] * 4096, sinks=sinks) == attend.approx([0.5])
 
 
 def test_window_edge(attend):
@@ -93,7 +140,7 @@ def test_empty_sequence_among_stale_buffers(attend):
     stale = [math.nan] * 295
     bounds = ranges((0, 5), (0, 5), (0, 5), (0, 0))
     out = attend([0] * 5 + stale, [1] * 5 + stale, batch=4, bounds=bounds, quant="tensor")
-    assert out == pytest.approx([1, 1, 1, 0], rel=1e-6)
+    assert out == pytest.approx([1, 1, 1, 0], rel=1e-6 + attend.scale_rounding)
 
 
 @pytest.mark.parametrize("garbage", [math.nan, 60000.0])
@@ -112,7 +159,8 @@ def test_sums_stay_exact_at_128k_keys(attend, tail_logit):
         pytest.skip("needs a GPU: the interpreter has no short accumulator to expose")
     logits = torch.full((131072,), float(tail_logit))
     logits[0] = 0
-    assert attend(logits, torch.full((131072,), 1.875)) == pytest.approx([1.875], rel=0.001)
+    out = attend(logits, torch.full((131072,), 1.875))
+    assert out == pytest.approx([1.875], rel=0.001 + attend.scale_rounding)
 
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])

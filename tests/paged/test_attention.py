@@ -147,6 +147,18 @@ class TestKnownAnswers:
             out = paging.run(backend, e0(1, 0.5), *cache, scale=scale, **scales)
             assert firsts(out) == pytest.approx([answer], abs=0.003)
 
+    def test_dtype_strides_and_table_width_are_part_of_every_plan(self, backend, dtype):
+        sequences, q = [known([2, 0], [4, 0])], e0(1, 0.5)
+        k, v, tables, lengths = paged(sequences, dtype=dtype)
+        calls = [(q, k, v, tables, lengths), (q, k.contiguous(), v.contiguous(), tables, lengths)]
+        calls.append((q, *paged(sequences, dtype=dtype, width=40)))
+        calls.append(
+            (q.bfloat16(), *paged(sequences, dtype=E4M3 if dtype == E4M3 else torch.bfloat16))
+        )
+        for call in calls:
+            out = paging.run(backend, *call, scale=1.0)
+            assert firsts(out) == pytest.approx([2.924], abs=0.003 if call[0] is q else 0.016)
+
     def test_empty_sequence(self, backend, dtype):
         cache = paged([known([0] * n, [1] * n) for n in (5, 5, 5, 0)], dtype=dtype)
         codes, scale = paging.run(backend, e0(4), *cache, quant="tensor")

@@ -103,7 +103,7 @@ def test_a_compiled_append_to_views_of_one_buffer_is_in_place(layout, inside):
             q = fa_fused.paged_attention(q, k_cache, v_cache, tables, lengths)
         return q
 
-    buffer = torch.zeros(32 << 20, dtype=torch.uint8, device=DEVICE)
+    buffer = torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE)
     indices = (torch.tensor(x, device=DEVICE) for x in ([16 * 5], [[5]], [1]))
     q = torch.full((1, 2, 32), 3.0, device=DEVICE).half()
     arguments = q, buffer if inside else split(buffer), *indices

@@ -168,7 +168,7 @@ def test_positions_and_counters_take_no_launch_in_each_layer(step):
     theirs = [[x.clone() for x in layer] for layer in ours]
     report = fa_fused.explain(program, strict=True, **PLAN)(given, ours)
     assert report.graphs[0].count("place='run'") == (2 if step == 1 else 0)
-    assert report.graphs[0].count("_foreach_add") == 1
+    assert report.graphs[0].count("advance_counters") == 1
     error = numerics.relative_error(report.output, program(given, theirs))
     assert error < 2 * numerics.MODEL_DTYPE
     assert [layer[2].item() for layer in ours] == [5, 10]

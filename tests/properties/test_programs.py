@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 import fa_fused
 from support.compiling import DEVICE, PLAN, without_codegen
@@ -46,9 +47,21 @@ def assert_alike(ours, eager, limit):
     if eager_use is not None:
         assert_rows_close(use, eager_use, limit)
     # A scale that is rounded to a power of two may fall either way.
-    ratio = torch.as_tensor(scale / eager_scale).flatten()
-    ratio = ratio[torch.as_tensor(eager_scale).flatten().isfinite() & (ratio != 2) & (ratio != 0.5)]
-    assert ((ratio - 1).abs() < 2 * limit).all()
+    scale, eager_scale = (torch.as_tensor(x).flatten() for x in (scale, eager_scale))
+    counts = eager_scale.isfinite() & (scale != 2 * eager_scale) & (2 * scale != eager_scale)
+    assert ((scale - eager_scale).abs() < limit * (eager_scale + eager_scale.nanmean()))[
+        counts
+    ].all()
+
+
+def memory_of(results):
+    """The strides of each tensor, and which of them share memory."""
+    tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
+    addresses = [x.untyped_storage().data_ptr() for x in tensors]
+    strides = [
+        [step for n, step in zip(x.shape, x.stride(), strict=True) if n > 1] for x in tensors
+    ]
+    return strides, [addresses.index(address) for address in addresses]
 
 
 def check_program(pick, caplog, generates_code):
@@ -83,6 +96,8 @@ def check_program(pick, caplog, generates_code):
         limit = EIGHT_BITS if any(s.query_dtype.itemsize == 1 for s in sites) else MODEL_DTYPE
         for ours, theirs in zip([*results, *given], [*expected, *eager_given], strict=True):
             assert_alike(ours, theirs, limit)
+        if DEVICE == "cpu":
+            assert memory_of([results, given]) == memory_of([expected, eager_given])
     hypothesis.event(f"fused: {any(site.fused for site in sites)}")
     hypothesis.event(f"with its quant: {any(site.output_quant for site in sites)}")
     hypothesis.event(f"with its prologue: {any(site.prologue for site in sites)}")
@@ -93,6 +108,11 @@ def test_programs_agree_with_eager(part, request, caplog):
     """On a CPU, the rewritten graph is interpreted."""
     if part > 3 and not request.config.getoption("long"):
         pytest.skip("only under --long")
+
+    def check(pick):
+        with pick.usually(torch.no_grad, torch.inference_mode)():
+            check_program(pick, caplog, generates_code=DEVICE == "cuda")
+
     caplog.set_level(logging.DEBUG, "fa_fused")
     count = 50 if DEVICE == "cpu" else 6
-    for_examples(request, 6, count, lambda pick: check_program(pick, caplog, DEVICE == "cuda"))
+    for_examples(request, 6, count, check)

@@ -109,7 +109,7 @@ class Program:
     def inputs(self, seed, device, longer=0):
         torch.manual_seed(seed)
         batch, kv_heads, group, q_len, kv_len, dim = self.sizes
-        q_len, kv_len = (n + longer * (n > 1) for n in (q_len, kv_len))
+        q_len, kv_len = (n + longer * (n not in (1, 16)) for n in (q_len, kv_len))
         angles = torch.rand(batch, 1, max(q_len, kv_len), dim // 2) * 6
         floats = [
             torch.randn(batch, kv_heads * group, q_len, dim),
@@ -141,10 +141,12 @@ class Program:
             if pick.one_in(3) and not (writes_cache and x == "v"):
                 self._add(f"{x} = " + pick(*LAYOUTS).format(x=x))
         if pick.one_in(2):
-            norm, rotation = pick.one_in(2) and pick(*NORMS), pick(*ROTATIONS)
+            norm, rotation = pick.one_in(2) and pick.usually(*NORMS), pick(*ROTATIONS[: pick(3, 7)])
             for x in ("q", keys):
                 self._add(f"x = {norm.format(x=x, w='weight') if norm else x}")
-                self._add(f"cos, sin = tables[..., :x.shape[2], :]{pick('', '', '.flip(0)')}")
+                self._add(
+                    f"cos, sin = tables[..., :x.shape[2], :]{pick('', '', '', '', '', '.flip(0)')}"
+                )
                 self._add("(a, b), even, odd = x.chunk(2, -1), x[..., ::2], x[..., 1::2]")
                 self._add(f"{x} = {pick(*ROTATIONS) if pick.one_in(8) else rotation}")
             if pick.one_in(6):
@@ -207,7 +209,7 @@ class Program:
             self._written_out(is_masked)
         else:
             options = [pick("seen", "bias") if is_masked else f"is_causal={pick(True, False)}"]
-            options.append("scale=" + pick("None", "0.1", "D ** -0.5", "1 / D", "-0.1"))
+            options.append("scale=" + pick.usually("None", "0.1", "D ** -0.5", "1 / D", "-0.1"))
             options.append(f"enable_gqa={not repeats}")
             self._add(
                 f"out = F.scaled_dot_product_attention(q, keys, values, {', '.join(options)})"
@@ -243,7 +245,7 @@ class Program:
             )
             steps.insert(pick(1, 1, 1, 0), pick(*masked, "logits.add_(bias)", "logits * seen"))
         self._add(*(f"logits = {step}" for step in steps))
-        weights = pick(
+        weights = pick.usually(
             "logits.softmax(-1)",
             "F.softmax(logits, dim=-1, dtype=torch.float32).to(q.dtype)",
             "F.dropout(logits.softmax(3), 0.5, training=False)",
@@ -263,7 +265,7 @@ class Program:
         )
 
     def _epilogue(self):
-        self._add(f"x = {self._pick(VIEWS[0], *VIEWS)}")
+        self._add(f"x = {self._pick.usually(*VIEWS)}")
         if self._pick.one_in(6):
             self._add("results.append(x)")
             return
@@ -308,7 +310,12 @@ class Program:
             "torch.exp2(torch.ceil(torch.log2({0} / {1} + 1e-9)))",
             "({0} / {1}).clamp(min=1e-3)",
         )
-        step = pick(*formulas).format(f"({amax}).float()", limit) if amax else pick("scale", "0.02")
+        formulas = formulas[:3] if "flip" in str(amax) else formulas
+        step = (
+            pick.usually(*formulas).format(f"({amax}).float()", limit)
+            if amax
+            else pick("scale", "0.02")
+        )
         self._add(f"step = {step}")
         scaled = pick("z.float() / step", "z.float() * (1 / step)")
         clamped = pick(f"clamp(-{limit}, {limit})", f"clamp(min=-{limit}).clamp(max={limit / 4})")

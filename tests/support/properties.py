@@ -33,6 +33,10 @@ class Choices:
     def __call__(self, *options):
         return options[self.between(0, len(options) - 1)]
 
+    def usually(self, *options):
+        """The first, more than half of the time."""
+        return self(*options) if self.one_in(2) else options[0]
+
     def between(self, low, high):
         return self._draw(st.integers(low, high))
 

@@ -83,6 +83,8 @@ class _Printer:
             target, buffers = node.args[0], named["_all_bases"]  # type: ignore[assignment]
             indices = (name for name in node.kwargs if name.endswith("_base_index"))
             named |= {name[1 : -len("_base_index")]: buffers[named[name]] for name in indices}
+            for name in (name for name in node.kwargs if name.endswith("_length")):
+                named[name[1 : -len("_length")]] = buffers  # a list of them
         name = op_name(node) or str(getattr(target, "__name__", target))
         parameters = torch_private.schema_arguments(target)
         if not parameters:

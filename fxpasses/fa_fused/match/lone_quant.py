@@ -9,6 +9,7 @@ from typing import NamedTuple
 import sympy
 from torch import fx
 
+from fa_fused import torch_private
 from fa_fused.checks import MODEL_DTYPES
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
@@ -58,7 +59,7 @@ def match_lone_quant(builder: Builder, node: fx.Node, may_guard: bool) -> LoneQu
     if dtype(x) not in MODEL_DTYPES or 0 in shape(x):
         raise NoMatch("its input is empty, or not bfloat16, float16 or float32")
     if may_guard:
-        int(value(x).shape[-1])
+        torch_private.specialize(value(x).shape[-1])
     layout, miss = layouts.row_major(shape(x)), NoMatch("its width is symbolic")
     for width in _widths(x):
         try:

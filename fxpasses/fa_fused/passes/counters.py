@@ -10,6 +10,14 @@ from torch import fx
 from fa_fused import torch_private
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import aten, dtype, shape, value
+from fa_kernels.library import define
+
+# An op of ours, because Inductor splits its own foreach over single numbers into a launch each.
+ADVANCE = define(
+    "advance_counters(Tensor(a!)[] counters, int step) -> ()",
+    torch_private.foreach_add_,
+    lambda *_: None,
+)
 
 
 def batch_counters(builder: Builder) -> None:
@@ -22,8 +30,12 @@ def batch_counters(builder: Builder) -> None:
     for (_, step), totals in alike.items():
         if len(totals) > 1:
             builder.anchor = writes[0]  # after all reads, so that Inductor adds in place
-            sums = builder.call(torch_private.FOREACH_ADD, [each.args[0] for each in totals], step)
-            builder.replace({total: builder.item(sums, n) for n, total in enumerate(totals)})
+            places = {f"_counters_{n}_base_index": n for n in range(len(totals))}
+            counters = {"_counters_length": len(totals), "_all_bases": [t.args[0] for t in totals]}
+            sums = builder.call(
+                torch_private.FUNCTIONALIZED, ADVANCE, step=step, **places, **counters
+            )
+            builder.replace({total: builder.item(sums, n) for n, total in enumerate(totals, 1)})
 
 
 def _advances_counter(write: fx.Node) -> bool:

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from fa_fused import torch_private
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder, is_heads_first
 from fa_fused.graph.nodes import NoMatch, dtype, known_size, shape, value
@@ -36,9 +37,10 @@ class DenseCandidate(Candidate):
     def output_layout(self) -> tuple[layouts.Layout, int]:
         attention = self._attention
         check_attention(self._node, attention)
-        # Kernels are built for one head count and size, so `int` guards the graph on them.
-        for tensor in (attention.q, attention.k, attention.v):
-            int(value(tensor).shape[1]), int(value(tensor).shape[3])
+        # Kernels are built for one head count and size, so the graph is guarded on them.
+        for tensor in (attention.q, attention.k, attention.v, self.out):
+            for size in value(tensor).shape[1::2]:
+                torch_private.specialize(size)
         batch, heads, q_len, dim = shape(self.out)
         by_token = layouts.row_major((batch, q_len, heads, dim))
         return tuple(by_token[index] for index in (0, 2, 1, 3)), int(heads * dim)

@@ -28,7 +28,8 @@ class PagedCandidate(Candidate):
         self.mask = "paged + window" if given["window"] else "paged"
 
     def output_layout(self) -> tuple[layouts.Layout, int]:
-        self._call(None, None)  # guards the graph on the head counts and sizes
+        for size in value(self.out).shape[1:]:
+            torch_private.specialize(size)
         _, heads, dim = shape(self.out)
         return layouts.row_major(shape(self.out)), int(heads * dim)
 

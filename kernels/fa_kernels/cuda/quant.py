@@ -34,6 +34,8 @@ def _tiling(job: QuantJob, elements: int) -> dict[str, int]:
     threads, lanes, repeats = 128, 128, 2
     if job.holds_rows and vectors > 512 and job.producer is None:
         repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
+    if job.holds_rows and 32 < vectors <= 48 and job.producer is None:
+        repeats = 3  # fewer idle lanes, which would cost as much as busy ones
     if job.holds_rows:
         repeats = max(repeats, ceil_div(vectors, 1024))
         lanes = max(ceil_div(vectors, repeats), job.scheme.group_size // elements)

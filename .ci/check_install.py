@@ -1,0 +1,22 @@
+"""Runs in an environment that has fa-fused and no extras, away from the checkout."""
+
+import importlib.metadata
+import sys
+
+import torch
+
+
+def attend(q: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+
+q = torch.randn(1, 2, 40, 64).half()
+options = {"fa_fused.target": "sm90", "fa_fused.strict": True}
+out = torch.compile(attend, backend="fa_fused", options=options)(q)  # through the entry point
+torch.testing.assert_close(out, attend(q), atol=0.01, rtol=0)
+
+assert sys.modules["fa_fused"].__file__.startswith(sys.prefix)
+shipped = {str(path) for path in importlib.metadata.files("fa-fused")}
+assert {"fa_fused/py.typed", "fa_kernels/py.typed", "fa_kernels/cuda/decode.cuh"} <= shipped
+assert "fa_kernels/cuda/prefill.cu" in shipped
+assert any(path.endswith("/LICENSE") for path in shipped)
