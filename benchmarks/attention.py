@@ -24,6 +24,7 @@ from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_
 from fa_kernels.cuda.prefill import prefill
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.selection import Policy, select
 from fa_kernels.target import target_of
 from fa_kernels.triton.mask_summary import summarize_mask
 from fa_kernels.triton.prologue import quantize_keys_and_values
@@ -42,6 +43,7 @@ OURS = {
     "CUDA FP8": ("cuda", E4M3, None),
     "CUDA INT8": ("cuda", torch.int8, None),
     "kernel": ("cuda", E4M3, None),
+    "auto": ("auto", BF16, None),
     "node": ("cuda", E4M3, QuantScheme("token")),
 }
 
@@ -68,6 +70,9 @@ def by_us(
         DIM, DIM, DIM**-0.5, query_dtype, BF16, causal, output_quant=quant,
         mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
     )  # fmt: skip
+    if backend == "auto":
+        route = select(call, Policy(), consents=True)
+        backend, call = route.backend, route.call
     if BACKENDS[backend].unsupported(call):
         return None
     if mask is not None:
@@ -119,7 +124,7 @@ def compare(
 
 
 def prefill_table() -> Iterator[dict[str, Any]]:
-    for length in (128, 512, 1024, 2048, 4096, 8192, 32768):
+    for length in (128, 512, 1024, 2048, 2560, 4096, 8192, 32768):
         names = [*OURS, *fp8_peers.installed()]
         result = compare(f"causal 1x{length}", names, (1, length, length), causal=True)
         flops = 2 * HEADS * length**2 * DIM

@@ -31,6 +31,7 @@ PASSES = [
     "fuse_prologue",
     "batch_counters",
     "lower_quants",
+    "store_shared_inputs",
 ]
 
 

@@ -18,6 +18,7 @@ from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.counters import batch_counters
 from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
+from fa_fused.passes.shared_inputs import store_shared_inputs
 from fa_fused.passes.sharing import share_quants
 from fa_fused.report import NEEDS_GRADIENTS, QuantSite, Site, enforce_strict, left_by_fault
 
@@ -56,4 +57,6 @@ def _rewrite(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[Quan
     sites = apply(fuse_prologue, attention, settings)
     if any(site.prologue for site in sites):
         apply(batch_counters)
-    return sites, apply(lower_quants, settings)
+    quants = apply(lower_quants, settings)
+    apply(store_shared_inputs)
+    return sites, quants

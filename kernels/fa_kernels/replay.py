@@ -123,7 +123,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> Non
     compiles.note(kernel.__name__, getattr(compiled, "hash", None))
     if _recorder.get() is not None:
         named = [kwargs[name] for name in kernel.arg_names[len(args) :]]
-        note_launch(compiled[(*grid, 1, 1)[:3]], [*args, *named])
+        note_launch(_launcher(compiled, (*grid, 1, 1)[:3]), [*args, *named])
+
+
+def _launcher(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """``compiled[grid]`` without Triton's profiling hooks, which cost as much as the launch."""
+    import triton
+
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    current_stream = triton.runtime.driver.active.get_current_stream
+    device = torch.cuda.current_device()
+    return lambda *arguments: run(*grid, current_stream(device), *fixed, *arguments)
 
 
 def note_launch(run: Callable[..., Any], arguments: list[Any]) -> None:

@@ -35,6 +35,7 @@ class Kernel:
 def kernel(monkeypatch):
     monkeypatch.setattr(replay, "_can_record", lambda _: True)
     monkeypatch.setattr(replay, "_recordings", {})
+    monkeypatch.setattr(replay, "_launcher", lambda compiled, grid: compiled[grid])
     monkeypatch.setattr(replay, "empty_on_current_gpu", lambda *a: torch.empty_strided(*a[:2]))
     return Kernel()
 

@@ -1,9 +1,12 @@
 """QK-norm, RoPE and the cache write become one launch, however they are spelled."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch._inductor.utils import run_and_get_code
 
 import fa_fused
 from support import numerics, programs
@@ -172,6 +175,27 @@ def test_positions_and_counters_take_no_launch_in_each_layer(step):
     error = numerics.relative_error(report.output, program(given, theirs))
     assert error < 2 * numerics.MODEL_DTYPE
     assert [layer[2].item() for layer in ours] == [5, 10]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_read_one_copy_of_their_tables_and_ranges(dynamic):
+    def program(qkv, angles, length):
+        cos, sin = angles.cos(), angles.sin()
+        visible = torch.arange(qkv.shape[1], device=DEVICE)[None] < length
+        layers = [rotated(compact_halves, x, cos, sin) for x in qkv.chunk(2, 2)]
+        return torch.stack([programs.attend(*x, visible, enable_gqa=True) for x in layers])
+
+    qkv, angles = inputs()[:2]
+    given = torch.cat([qkv, qkv.flip(1)], 2), angles, torch.tensor(9, device=DEVICE)
+    for tensor in given[:2]:
+        torch._dynamo.mark_static(tensor, tensor.dim() - 1)
+    compiled = torch.compile(program, backend=fa_fused.backend(**PLAN), dynamic=dynamic)
+    out, (code,) = run_and_get_code(compiled, *given)
+    assert numerics.relative_error(out, program(*given)) < 2 * numerics.MODEL_DTYPE
+    for op in ("rope", "attention"):
+        calls = re.findall(rf"= torch.ops.fa_fused.{op}.default.direct\((.*)", code)
+        first, second = ({*re.findall(r"buf\d+", call)} for call in calls)
+        assert len(first & second) == 2
 
 
 def test_the_setting_turns_it_off():

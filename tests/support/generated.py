@@ -171,7 +171,7 @@ class Program:
         atoms = pick(SEEN, SEEN, NEARLY, SQUARE if is_square else SEEN)
         return pick(*atoms).format(c=pick(0, 1, -1, 3), w=pick(4, 1, 11, 200))
 
-    def _mask(self):
+    def _mask(self, is_written_out):
         """Defines ``seen`` and ``bias``."""
         self._add(
             "i, j = torch.arange(L, device=q.device)[:, None], torch.arange(S, device=q.device)",
@@ -190,6 +190,9 @@ class Program:
             "torch.where(seen, low, 0.0).to(q.dtype)",
         )
         self._add(f"bias = {bias}")
+        # In a row that is all hidden, eager's 16-bit sum loses the logits, and Inductor's does not.
+        if is_written_out and (self.dtype == torch.float16 or "50000" in bias):
+            self._add("bias = torch.where(j == 0, 0.0, bias)")
 
     def _attention(self):
         pick = self._pick
@@ -204,7 +207,7 @@ class Program:
             )
             self._add(*(f"{x} = {restored.format(x)}" for x in ("keys", "values")))
         if is_masked:
-            self._mask()
+            self._mask(is_written_out)
         if is_written_out:
             self._written_out(is_masked)
         else:

@@ -12,7 +12,6 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import aten, dtype, shape, value
 from fa_kernels.library import define
 
-# An op of ours, because Inductor splits its own foreach over single numbers into a launch each.
 ADVANCE = define(
     "advance_counters(Tensor(a!)[] counters, int step) -> ()",
     torch_private.foreach_add_,

@@ -31,7 +31,7 @@ def _elements(job: QuantJob) -> int:
 def _tiling(job: QuantJob, elements: int) -> dict[str, int]:
     """It depends on no count of rows, so one binary serves them all."""
     vectors = ceil_div(job.width, elements)
-    threads, lanes, repeats = 128, 128, 2
+    threads, lanes, repeats = 128, 128, 1 if job.scope == "given" and not job.producer else 2
     if job.holds_rows and vectors > 512 and job.producer is None:
         repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
     if job.holds_rows and 32 < vectors <= 48 and job.producer is None:
