@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fa_fused
 from support import numerics, programs
-from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
+from support.compiling import DEVICE, PLAN, explain, explain_on_cpu, random_qkv
 from support.programs import E4M3
 
 
@@ -196,6 +196,19 @@ def test_layers_read_one_copy_of_their_tables_and_ranges(dynamic):
         calls = re.findall(rf"= torch.ops.fa_fused.{op}.default.direct\((.*)", code)
         first, second = ({*re.findall(r"buf\d+", call)} for call in calls)
         assert len(first & second) == 2
+
+
+def test_a_shared_input_outlives_a_changed_copy_of_it():
+    def program(q, k, v, rows):
+        shared = k * 2
+        out = programs.attend(q, shared, v) + programs.attend(v, shared, q)
+        return shared, shared.flatten(0, 2).index_put((rows,), out[0, :32, :32]) + 1
+
+    given = *random_qkv(batch=1), torch.arange(32, device=DEVICE)
+    backend = fa_fused.backend(strict=True, **PLAN)
+    shared, changed = torch.compile(program, backend=backend)(*given)
+    assert torch.equal(shared, given[1] * 2)
+    assert numerics.relative_error(changed, program(*given)[1]) < numerics.MODEL_DTYPE
 
 
 def test_the_setting_turns_it_off():

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import collections
 
-import sympy
 import torch
 from torch import fx
 
 from fa_fused import torch_private
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import is_tensor, op_name, shape, value
+from fa_fused.graph.nodes import aten, is_tensor, op_name, shape, value
 
 _ALSO_ELEMENTWISE = ("cat", "convert_element_type", "full", "iota")
 
@@ -28,13 +27,17 @@ def store_shared_inputs(builder: Builder) -> None:
     )
     for origin, count in readers.items():
         if count > 1 and _is_elementwise(origin) and value(origin).is_contiguous():
-            users = [user for user in origin.users if _is_ours(user) or fusability.is_free(user)]
-            builder.anchor = origin.next
-            # Flat, because that op takes no symbolic strides.
-            flat = builder.reshape(origin, [sympy.prod(shape(origin), sympy.Integer(1))])
-            stored = builder.call(torch_private.force_stride_order_op(), flat, [1])
-            for user in users:
-                user.replace_input_with(origin, builder.reshape(stored, shape(origin)))
+            _store(builder, origin)
+
+
+def _store(builder: Builder, node: fx.Node) -> None:
+    users = list(node.users)
+    builder.anchor = node.next
+    flat = builder.call(aten.reshape.default, node, [-1])  # that op takes no symbolic strides
+    stored = builder.call(torch_private.force_stride_order_op(), flat, [1])
+    # Every user moves: Inductor takes the two for separate memory, and may write one in place.
+    for user in users:
+        user.replace_input_with(node, builder.reshape(stored, shape(node)))
 
 
 def _is_ours(node: fx.Node) -> bool:
