@@ -38,7 +38,11 @@ class Choices:
         return self(*options) if self.one_in(2) else options[0]
 
     def between(self, low, high):
-        return self._draw(st.integers(low, high))
+        """Hypothesis mixes constants of imported modules into ranges that reach 100."""
+        count = high - low + 1
+        if count <= 100:
+            return low + self._draw(st.integers(0, count - 1))
+        return low + (100 * self.between(0, (count - 1) // 100) + self.between(0, 99)) % count
 
     def one_in(self, count):
         return self.between(1, count) == count

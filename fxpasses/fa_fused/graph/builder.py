@@ -62,8 +62,8 @@ class Builder:
         for node in filter(is_tensor, self.graph.nodes):
             if size in shape(node):
                 return self.call(aten.sym_size.int, node, shape(node).index(size))
-        if size.is_Add or size.is_Mul:
-            return self._combined(size, [self.size(part) for part in size.args])
+        if _operands(size):
+            return self._combined(size, [self.size(part) for part in _operands(size)])
         raise NoMatch(f"the size {size} is not available in the graph")
 
     def sizes(self, sizes: Sequence[sympy.Expr]) -> list[int | fx.Node]:
@@ -74,8 +74,8 @@ class Builder:
             return int(size)
         if size.is_Symbol:
             return next((node for node in self._size_inputs if expression(node) == size), None)
-        parts: list[Any] = [self._from_inputs(part) for part in size.args]
-        if (size.is_Add or size.is_Mul) and None not in parts:
+        parts: list[Any] = [self._from_inputs(part) for part in _operands(size)]
+        if parts and None not in parts:
             return self._combined(size, parts)
         return None
 
@@ -157,6 +157,13 @@ class Builder:
             lambda node: node.target not in torch_private.ATTENTION_OPS and node.is_impure()
         )
         self.graph.lint()
+
+
+def _operands(size: sympy.Expr) -> Sequence[sympy.Expr]:
+    """Of a sum or a product. Two equal sizes multiply to a power."""
+    if size.is_Pow and size.exp.is_Integer:
+        return [size.base] * int(size.exp)
+    return size.args if size.is_Add or size.is_Mul else ()
 
 
 def significant_strides(node: fx.Node) -> list[sympy.Expr]:
