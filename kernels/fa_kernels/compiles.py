@@ -20,6 +20,7 @@ _unbuildable: set[Hashable] = set()
 _late: list[str] = []
 _is_warm = False
 _is_warming = contextvars.ContextVar("is_warming", default=False)
+_is_strict = contextvars.ContextVar("is_strict", default=False)
 
 
 class BuildError(RuntimeError):
@@ -40,6 +41,7 @@ def first_that_builds(
     """Runs the first backend whose kernels for this ``kind`` of call build, and warns of others."""
     names = [name for name in attempts if not _unbuildable or (name, kind) not in _unbuildable]
     for name, spare in itertools.pairwise(names):
+        token = _is_strict.set(strict)
         try:
             return attempts[name]()
         except Exception as error:
@@ -52,7 +54,16 @@ def first_that_builds(
                 f"a kernel failed to build, so this {what} runs through the {instead} backend."
                 f" {problem}"
             )
+        finally:
+            _is_strict.reset(token)
     return attempts[names[-1]]()
+
+
+def report_fault(message: str) -> None:
+    """For a fault that a build has got around."""
+    if _is_strict.get():
+        raise BuildError(f"fa_fused is strict, and {message}")
+    warn_once(message)
 
 
 def note(name: str, variant: Hashable) -> None:

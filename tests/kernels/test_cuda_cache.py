@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fa_kernels.compiles import BuildError
+from fa_kernels.compiles import BuildError, first_that_builds
 from fa_kernels.cuda import build
 
 SOURCE = 'extern "C" __global__ void tiny_kernel(int* x) { *x = VALUE; }'
@@ -56,6 +56,22 @@ def test_a_folder_that_cannot_be_written_gives_one_warning(caplog):
     build.cache_folder().write_text("a file is in the way")
     assert cubin() == cubin()
     assert caplog.text.count("cannot write to") == 1
+
+
+@pytest.mark.usefixtures("compiled")
+def test_under_strict_both_faults_are_errors():
+    def strictly():
+        return first_that_builds("quant", None, {"cuda": cubin, "triton": bytes}, strict=True)
+
+    build.cache_folder().write_text("a file is in the way")
+    with pytest.raises(BuildError, match="cannot write to"):
+        strictly()
+    build.cache_folder().unlink()
+    whole = strictly()
+    next(build.cache_folder().iterdir()).write_bytes(b"damaged")
+    with pytest.raises(BuildError, match="damaged kernels"):
+        strictly()
+    assert strictly() == whole
 
 
 @pytest.mark.usefixtures("compiled")

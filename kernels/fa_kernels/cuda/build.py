@@ -19,8 +19,7 @@ from typing import Any
 
 import torch
 
-from fa_kernels.compiles import BuildError
-from fa_kernels.log import warn_once
+from fa_kernels.compiles import BuildError, report_fault
 
 Constants = Mapping[str, bool | int | float | torch.dtype]
 
@@ -61,13 +60,14 @@ def cubin(name: str, constants: Constants, capability: int) -> bytes:
     architecture = "sm_90a" if capability == 90 else f"sm_{capability}"
     key = repr((program, architecture, sources(), nvrtc.nvrtcVersion()[1:]))
     path = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    entry = None
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-        warn_once(f"{path.parent} holds damaged kernels, which are built again.")
     built = _compile(name, program, architecture)
-    _store(path, hashlib.sha256(built).digest() + built)
+    if _store(path, hashlib.sha256(built).digest() + built) and entry is not None:
+        report_fault(f"{path.parent} held damaged kernels, which have been built again.")
     return built
 
 
@@ -109,7 +109,7 @@ def _compile(name: str, text: str, architecture: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _store(path: Path, entry: bytes) -> None:
+def _store(path: Path, entry: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -117,7 +117,9 @@ def _store(path: Path, entry: bytes) -> None:
             draft.write_bytes(entry)
             draft.replace(path)
     except OSError as error:
-        warn_once(
+        report_fault(
             f"cannot write to {path.parent} ({error.strerror}), so CUDA kernels are built anew in"
             " each process. Set XDG_CACHE_HOME to a writable folder."
         )
+        return False
+    return True
