@@ -11,6 +11,7 @@ import triton
 import fa_fused
 from fa_kernels import compiles, paged_ops, replay
 from fa_kernels.call import PagedInputs
+from fa_kernels.cuda import decode as cuda_decode
 from fa_kernels.cuda import paged as cuda_paged
 from fa_kernels.target import NAMED_TARGETS
 from fa_kernels.triton import merge, paged, quant
@@ -49,7 +50,8 @@ def planned_for_hopper(monkeypatch):
 
     for module in (merge, paged, quant):
         monkeypatch.setattr(module, "launch", by_triton)
-    monkeypatch.setattr(cuda_paged, "launch", by_cuda)
+    for module in (cuda_decode, cuda_paged):
+        monkeypatch.setattr(module, "launch", by_cuda)
     monkeypatch.setattr(paged_ops, "target_of", lambda _: NAMED_TARGETS["sm90"])
 
 
