@@ -37,6 +37,7 @@ def allocated(batch, length, tokens=None, window=None, quant=None, backend="trit
     with (
         mock.patch.object(torch.Tensor, "new_empty", note),
         mock.patch("fa_kernels.triton.paged.launch"),
+        mock.patch("fa_kernels.cuda.decode.launch"),
         mock.patch("fa_kernels.cuda.paged.launch"),
         mock.patch("fa_kernels.triton.merge.launch"),
         mock.patch("fa_kernels.triton.quant.launch"),
