@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
 
 import fa_fused
+from fa_kernels import ops, replay
+from fa_kernels.backends import BACKENDS
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv
@@ -67,6 +70,30 @@ def test_short_prompts_in_a_dynamic_graph_stay_in_16_bits(is_padded):
             )
         assert (error > 0.035) == (length == 2700)
         assert error < numerics.FP8_BOTH
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"attention_backend": "cuda", "qk_format": "int8"}], ids=["auto", "cuda"]
+)
+def test_a_dynamic_prefill_graph_takes_a_few_queries_too(settings):
+    def program(q, k, v, padding):
+        return attend(q, k, v, padding)
+
+    backend = fa_fused.backend(strict=True, fp8_attention="always", **settings, **PLAN)
+    compiled = torch.compile(program, backend=backend, dynamic=True)
+    for q_len in (41, 5):
+        padding = (torch.arange(300, device=DEVICE) >= 140)[None]
+        inputs = *random_qkv(1, 2, q_len=q_len, kv_len=300, dim=64), padding
+        with (
+            torch.compiler.set_stance("default" if q_len == 41 else "fail_on_recompile"),
+            mock.patch.object(ops, "run_on", wraps=ops.run_on) as run_on,
+            mock.patch.object(replay, "_recordings", {}),
+        ):
+            out = compiled(*inputs)
+        name, call = run_on.call_args.args[:2]
+        assert BACKENDS[name].unsupported(call) is None
+        assert call.query_dtype == (torch.int8 if settings and q_len == 41 else programs.E4M3)
+        assert numerics.relative_error(out, program(*inputs)) < numerics.FP8_ATTENTION
 
 
 def test_options_and_mode_reach_us_and_inductor():

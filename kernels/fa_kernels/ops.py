@@ -92,10 +92,9 @@ def _plan_and_run(
     )
     if 0 in (batch, q_len, kv_len):
         return finished(q.new_zeros(batch, heads, q_len, value_dim), call, inputs, heads_first)
-    if by_size:
-        backend, call = route_for_sizes(backend, call)
-        if short_tiles is not None and not call.quantizes_query:
-            inputs = inputs._replace(tiles=short_tiles)
+    backend, call = route_for_sizes(backend, call, by_size)
+    if short_tiles is not None and not call.quantizes_query:
+        inputs = inputs._replace(tiles=short_tiles)
     return run_on(backend, call, emulate, strict, lambda on: on.run(call, inputs, heads_first))
 
 

@@ -49,11 +49,20 @@ def select(call: AttentionCall, policy: Policy, consents: bool) -> Route:
 
 
 @functools.lru_cache(maxsize=1024)
-def route_for_sizes(backend: str, call: AttentionCall) -> tuple[str, AttentionCall]:
-    """``call`` was routed by `auto` for symbolic sizes, and now has its real ones."""
-    policy = Policy(qk_format="int8" if call.query_dtype == torch.int8 else "fp8")
-    route = select(dataclasses.replace(call, query_dtype=call.dtype), policy, call.quantizes_query)
-    return (route.backend, route.call) if route.backend and not route.fallbacks else (backend, call)
+def route_for_sizes(backend: str, call: AttentionCall, by_size: bool) -> tuple[str, AttentionCall]:
+    """``call`` may have been routed for symbolic sizes, and now has its real ones.
+
+    ``by_size``: `auto` routed it for speed. Any other route stays, if it can serve these sizes.
+    """
+    if by_size:
+        policy = Policy(qk_format="int8" if call.query_dtype == torch.int8 else "fp8")
+        plain = dataclasses.replace(call, query_dtype=call.dtype)
+        route = select(plain, policy, call.quantizes_query)
+        if route.backend and not route.fallbacks:
+            return route.backend, route.call
+    if call.is_decode and call.query_dtype == torch.int8:
+        call = dataclasses.replace(call, query_dtype=_QUERY_DTYPES["fp8"])
+    return "triton" if backend_for(backend, call).unsupported(call) else backend, call
 
 
 def _select_among(

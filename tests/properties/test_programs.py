@@ -64,6 +64,17 @@ def memory_of(results):
     return strides, [addresses.index(address) for address in addresses]
 
 
+def run_eagerly(program, inputs, is_fused):
+    # On a GPU, torch's other kernels give an empty row something else than zeros.
+    by_math = DEVICE == "cuda" and is_fused
+    try:
+        with sdpa_kernel(SDPBackend.MATH) if by_math else contextlib.nullcontext():
+            return program(*inputs)
+    except RuntimeError as error:  # eager SDPA itself fails on some misaligned fp32 inputs
+        hypothesis.assume("cutlassF: no kernel found" not in str(error))
+        raise
+
+
 def check_program(pick, caplog, generates_code):
     program = Program(pick)
     settings = {
@@ -89,10 +100,7 @@ def check_program(pick, caplog, generates_code):
         with contextlib.nullcontext() if generates_code else without_codegen():
             results = compiled(*given)
         assert not [record for record in caplog.records if record.exc_info], "a rewrite failed"
-        # On a GPU, torch's other kernels give an empty row something else than zeros.
-        is_ours = DEVICE == "cuda" and all(site.fused for site in sites)
-        with sdpa_kernel(SDPBackend.MATH) if is_ours else contextlib.nullcontext():
-            expected = eager(*eager_given)
+        expected = run_eagerly(eager, eager_given, all(site.fused for site in sites))
         limit = EIGHT_BITS if any(s.query_dtype.itemsize == 1 for s in sites) else MODEL_DTYPE
         for ours, theirs in zip([*results, *given], [*expected, *eager_given], strict=True):
             assert_alike(ours, theirs, limit)

@@ -8,6 +8,7 @@ from fa_kernels.backends.reference import ReferenceBackend
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
+from fa_kernels.selection import route_for_sizes
 from fa_kernels.target import NAMED_TARGETS, target_of
 from support import numerics
 
@@ -55,6 +56,7 @@ def run(backend, q, k, v, heads_first=False, imitates=None, **options):
     inputs = AttentionInputs(q, k, v, **tensors)
     if imitates:
         return ReferenceBackend(imitates).run(call, inputs, heads_first)
+    assert route_for_sizes(backend, call, False) == (backend, call), "the op would take another"
     if not q.is_cuda:
         return BACKENDS[backend].run(call, inputs, heads_first)
 
