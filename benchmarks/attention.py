@@ -80,7 +80,8 @@ def by_us(
         tiles, seen = summarize_mask(mask, tiling.rows, tiling.keys)
         inputs = inputs._replace(mask=mask, tiles=tiles, seen=seen)
     if name != "kernel":
-        return lambda: BACKENDS[backend].run(call, inputs, False)
+        heads_first = name == "auto"  # it may pick torch's kernel, and so gets torch's layout
+        return lambda: BACKENDS[backend].run(call, inputs, heads_first)
     operands = quantize_keys_and_values(call, inputs, swizzled=True)
     outputs = empty_outputs(inputs.q, DIM)
     return lambda: prefill(call, inputs, outputs, None, *operands) or outputs

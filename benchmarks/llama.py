@@ -156,7 +156,7 @@ def launched_us(steps: dict[str, harness.Step], calls: int) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
+def measure(case: str, layers: int, variants: list[str], rounds: int) -> dict[str, Any]:
     started = time.perf_counter()
     torch._dynamo.config.recompile_limit = 2 * len(variants)
     model = build_model(layers)
@@ -187,7 +187,7 @@ def measure(case: str, layers: int, variants: list[str]) -> dict[str, Any]:
         expected = steps["stock"]()
         errors = {n: harness.checked_error(n, steps[n](), expected, ERROR_LIMIT) for n in steps}
         peaks = {name: peak_bytes(step) for name, step in steps.items()}
-        replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds=5)
+        replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds)
         is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
         launched = launched_us(steps, 5) if is_short else {}
         profiles = {name: kernel_us(steps[name]) for name in steps}
@@ -254,6 +254,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="PHASE:BATCHxLENGTH")
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="samples behind each median")
     parser.add_argument("--no-split", action="store_true", help="only stock and fa_fused's two")
     parser.add_argument("--jobs", type=int, default=harness.DEFAULT_JOBS, help="cases at a time")
     parser.add_argument("--json", type=Path, default=Path("results/llama.json"))
@@ -261,7 +262,9 @@ def main() -> None:
     options = parser.parse_args()
     harness.require_gpu()
     variants = ["stock", "fa_fused", "FP8Cache"] if options.no_split else list(VARIANTS)
-    each = functools.partial(measure, layers=options.layers, variants=variants)
+    each = functools.partial(
+        measure, layers=options.layers, variants=variants, rounds=options.rounds
+    )
     results = harness.in_processes(each, options.cases, options.jobs)
     report(results, variants)
     harness.save(options.json, results)

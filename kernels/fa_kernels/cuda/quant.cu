@@ -96,6 +96,34 @@ INLINE void round_to_model(float (&values)[ELEMENTS]) {
   }
 }
 
+// Where a thread's r-th vector of a block lies.
+struct Place {
+  i64 row;
+  int column;
+  bool exists;
+
+  INLINE Place(const Params& p, i64 block, int r) {
+    const u64 run = block * (THREADS / LANES) + threadIdx.x / LANES;
+    const u64 vector = (run * REPEATS + r) * LANES + threadIdx.x % LANES;
+    constexpr bool RUN_IS_ROW = ROW_VECTORS == LANES * REPEATS;
+    row = RUN_IS_ROW ? run : vector / ROW_VECTORS;
+    column = (RUN_IS_ROW ? r * LANES + threadIdx.x % LANES : vector % ROW_VECTORS) * ELEMENTS;
+    exists = row < p.rows && column < WIDTH;
+  }
+};
+
+// The first blocks start while the kernel before them drains. A line that it has yet to write is
+// safe to fetch, since all writes go through the L2 cache. Static scales and producers lose by it.
+INLINE void prefetch_input(const Params& p) {
+  constexpr bool GAINS = ALIGNED && PRODUCER == NONE && (SCOPE == GROUP || SCOPE == ROW);
+  if (!GAINS || blockIdx.x >= 1024) return;
+  UNROLL
+  for (int r = 0; r < REPEATS; r++) {
+    const Place at(p, blockIdx.x, r);
+    if (at.exists) prefetch(p.x + at.row * p.x_strides[0] + at.column);
+  }
+}
+
 // One thread's share of a block.
 struct Share {
   float values[REPEATS][ELEMENTS];
@@ -107,12 +135,8 @@ struct Share {
     Words<Model> x[REPEATS], other[REPEATS];
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
-      const u64 run = block * (THREADS / LANES) + threadIdx.x / LANES;
-      const u64 vector = (run * REPEATS + r) * LANES + threadIdx.x % LANES;
-      constexpr bool RUN_IS_ROW = ROW_VECTORS == LANES * REPEATS;
-      row[r] = RUN_IS_ROW ? run : vector / ROW_VECTORS;
-      column[r] = (RUN_IS_ROW ? r * LANES + threadIdx.x % LANES : vector % ROW_VECTORS) * ELEMENTS;
-      exists[r] = row[r] < p.rows && column[r] < WIDTH;
+      const Place at(p, block, r);
+      row[r] = at.row, column[r] = at.column, exists[r] = at.exists;
       x[r].load(p.x + row[r] * p.x_strides[0], column[r], p.x_strides[1], exists[r]);
       if (HAS_OTHER)
         other[r].load(p.other + row[r] * p.other_strides[0], column[r], p.other_strides[1],
@@ -180,6 +204,7 @@ INLINE void find_amax(const Params& p) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
     const __grid_constant__ Params p) {
+  prefetch_input(p);
   wait_for_earlier_kernels();
   if constexpr (FINDS_AMAX) return find_amax(p);
 
