@@ -57,8 +57,8 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         cache.reset()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        model.generate(prompt, past_key_values=cache, max_new_tokens=new_tokens)
-        torch.cuda.synchronize()
+        tokens = model.generate(prompt, past_key_values=cache, max_new_tokens=new_tokens)
+        assert tokens.cpu().shape == (options.batch, options.prompt + new_tokens)
         return time.perf_counter() - start
 
     def error() -> float:
@@ -73,7 +73,6 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     with harness.the_gpu():
         whole, prefill = (statistics.median(map(seconds, [n] * 3)) for n in (options.new, 1))
         result = {"case": name, "s": whole, "prefill_s": prefill, "first_s": first_call}
-        print(result, flush=True)
         result["error"] = error()
     return result | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 

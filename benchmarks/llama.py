@@ -190,7 +190,7 @@ def measure(case: str, layers: int, variants: list[str], rounds: int) -> dict[st
         replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds)
         is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
         launched = launched_us(steps, 5) if is_short else {}
-        profiles = {name: kernel_us(steps[name]) for name in steps}
+        profiles = {name: kernel_us(steps[name]) for name in ("stock", "fa_fused")}
         torch.cuda.empty_cache()
     print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
@@ -223,7 +223,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
     harness.print_table(header, rows)
     rows = []
     for result in results:
-        stock, ours = (result["last_layer"][name] for name in ("stock", "fa_fused"))
+        stock, ours = result["last_layer"].values()
         counts = f"{len(stock['launches'])} / {len(ours['launches'])}"
         rows.append([result["case"], counts, f"{stock['other_us']:.0f} / {ours['other_us']:.0f}"])
     harness.print_table(["stock / fa_fused", "launches", "us outside GEMMs and attention"], rows)

@@ -62,8 +62,8 @@ class Builder:
         for node in filter(is_tensor, self.graph.nodes):
             if size in shape(node):
                 return self.call(aten.sym_size.int, node, shape(node).index(size))
-        if _operands(size):
-            return self._combined(size, [self.size(part) for part in _operands(size)])
+        if operands := _operands(size):
+            return self._combined(size, [self.size(part) for part in operands])
         raise NoMatch(f"the size {size} is not available in the graph")
 
     def sizes(self, sizes: Sequence[sympy.Expr]) -> list[int | fx.Node]:
