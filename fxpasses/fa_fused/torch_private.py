@@ -225,12 +225,11 @@ def symbolic_expression(value: Any) -> Any:
     return value.node.expr
 
 
-def specialize(size: Any) -> int:
+def specialize(size: Any) -> None:
     """Guards the graph on each symbol in ``size``, so that it is a number wherever it appears."""
     if isinstance(size, torch.SymInt):
         for symbol in sorted(size.node.expr.free_symbols, key=str):
             int(size.node.shape_env.create_symintnode(symbol, hint=None))
-    return int(size)
 
 
 def schema_arguments(op: Any) -> list[Any]:

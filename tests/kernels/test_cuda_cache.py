@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fa_kernels.compiles import BuildError, first_that_builds
-from fa_kernels.cuda import build
+from fa_kernels.cuda import build, launch
 
 SOURCE = 'extern "C" __global__ void tiny_kernel(int* x) { *x = VALUE; }'
 
@@ -78,3 +78,14 @@ def test_under_strict_both_faults_are_errors():
 def test_an_error_carries_the_compilers_message():
     with pytest.raises(BuildError, match='"VALUE" is undefined'):
         build.cubin("tiny", {}, 90)
+
+
+@pytest.mark.parametrize(
+    ("status", "is_build_error"), [("INVALID_IMAGE", True), ("ILLEGAL_ADDRESS", False)]
+)
+def test_an_earlier_kernels_fault_is_no_failure_to_build(status, is_build_error):
+    from cuda.bindings import driver
+
+    with pytest.raises(RuntimeError, match=status) as raised:
+        launch._checked((getattr(driver.CUresult, f"CUDA_ERROR_{status}"), None))
+    assert isinstance(raised.value, BuildError) == is_build_error

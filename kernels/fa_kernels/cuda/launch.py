@@ -23,6 +23,8 @@ from fa_kernels.cuda.build import Constants, cubin, sources
 
 _FORMATS = {"int": "i", "i64": "q", "float": "f", "TensorMap": f"{tensor_map.SIZE}s"}
 _DEFAULT_SHARED_LIMIT = 48 << 10
+# After one of these, from a bad address to a failed assertion, every driver call returns it.
+_KERNEL_FAULTS = (700, 702, 710, *range(714, 720))
 
 
 def launch(
@@ -140,6 +142,8 @@ def _enter_context(device: int) -> None:
 
 
 def _checked(results: tuple[Any, ...]) -> Any:
+    if results[0].value in _KERNEL_FAULTS:
+        raise RuntimeError(f"an earlier kernel has failed on this GPU: {results[0].name}")
     if results[0]:
         raise BuildError(f"the CUDA driver could not load a kernel: {results[0].name}")
     return results[-1]
