@@ -22,12 +22,12 @@ import harness
 from fa_kernels.backends import BACKENDS
 from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
 from fa_kernels.cuda.prefill import prefill
+from fa_kernels.cuda.tiles import quantized_tiles
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.selection import Policy, select
 from fa_kernels.target import target_of
 from fa_kernels.triton.mask_summary import summarize_mask
-from fa_kernels.triton.prologue import quantize_keys_and_values
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -48,8 +48,15 @@ OURS = {
 }
 
 
-def random_inputs(batch: int, q_len: int, kv_len: int) -> AttentionInputs:
-    shapes = (batch, HEADS, q_len, DIM), *[(batch, KV_HEADS, kv_len, DIM)] * 2
+def random_inputs(
+    batch: int,
+    q_len: int,
+    kv_len: int,
+    heads: int = HEADS,
+    kv_heads: int = KV_HEADS,
+    dim: int = DIM,
+) -> AttentionInputs:
+    shapes = (batch, heads, q_len, dim), *[(batch, kv_heads, kv_len, dim)] * 2
     return AttentionInputs(*(torch.randn(shape, device="cuda", dtype=BF16) for shape in shapes))
 
 
@@ -64,10 +71,10 @@ def by_us(
     name: str, causal: bool, mask: torch.Tensor | None, inputs: AttentionInputs
 ) -> harness.Step | None:
     backend, query_dtype, quant = OURS[name]
-    batch, _, q_len, _ = inputs.q.shape
+    (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = inputs.q.shape, inputs.k.shape
     call = AttentionCall(
-        target_of(inputs.q.device), BF16, batch, HEADS, KV_HEADS, q_len, inputs.k.shape[2],
-        DIM, DIM, DIM**-0.5, query_dtype, BF16, causal, output_quant=quant,
+        target_of(inputs.q.device), BF16, batch, heads, kv_heads, q_len, kv_len,
+        dim, dim, dim**-0.5, query_dtype, BF16, causal, output_quant=quant,
         mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
     )  # fmt: skip
     if backend == "auto":
@@ -82,9 +89,9 @@ def by_us(
     if name != "kernel":
         heads_first = name == "auto"  # it may pick torch's kernel, and so gets torch's layout
         return lambda: BACKENDS[backend].run(call, inputs, heads_first)
-    operands = quantize_keys_and_values(call, inputs, swizzled=True)
-    outputs = empty_outputs(inputs.q, DIM)
-    return lambda: prefill(call, inputs, outputs, None, *operands) or outputs
+    operands = quantized_tiles(call, inputs)
+    outputs = empty_outputs(inputs.q, dim)
+    return lambda: prefill(call, inputs, outputs, None, operands) or outputs
 
 
 def dequantized(result: Any) -> torch.Tensor:
@@ -97,16 +104,16 @@ def dequantized(result: Any) -> torch.Tensor:
     return out.float() * (scales[:, None] if scales.dim() else scales)
 
 
-def compare(
-    case: str,
+def checked_steps(
     names: list[str],
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     causal: bool,
     mask: torch.Tensor | None = None,
-) -> dict[str, Any]:
-    batch, q_len, kv_len = shape
-    size = batch * (q_len * HEADS + 2 * kv_len * KV_HEADS) * DIM * 2
-    sets = harness.rotated_past_l2(lambda: random_inputs(*shape), size)
+    most_sets: int = 1 << 20,
+) -> tuple[dict[str, list[harness.Step]], dict[str, float]]:
+    """Torch's and each named candidate's steps, and their errors. ``shape``: of `random_inputs`."""
+    make = functools.partial(random_inputs, *shape)
+    sets = harness.rotated_past_l2(make, sum(x.nbytes for x in make()[:3]), most_sets)
     steps = {"torch": [by_torch(causal, mask, inputs) for inputs in sets]}
     for name in names:
         if name in OURS:
@@ -121,6 +128,11 @@ def compare(
         )
         for name, each in steps.items()
     }
+    return steps, errors
+
+
+def compare(case: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+    steps, errors = checked_steps(*arguments, **options)
     return {"case": case, "us": harness.median_us(steps), "error": errors}
 
 

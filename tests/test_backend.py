@@ -61,14 +61,31 @@ def test_short_prompts_in_a_dynamic_graph_stay_in_16_bits(is_padded):
         return programs.per_token(attend(q, k, v, padding if is_padded else None))
 
     compiled = torch.compile(program, backend=fa_fused.backend(**PLAN), dynamic=True)
-    for length in (300, 9, 2700):
+    for length in (300, 9, 3000):
         padding = (torch.arange(length, device=DEVICE) >= length // 2)[None]
         inputs = *random_qkv(1, 2, q_len=length, dim=64), padding
         with torch.compiler.set_stance("default" if length == 300 else "fail_on_recompile"):
             error = numerics.relative_error(
                 *(dequantized(*f(*inputs)) for f in (compiled, program))
             )
-        assert (error > 0.035) == (length == 2700)
+        assert (error > 0.035) == (length == 3000)
+        assert error < numerics.FP8_BOTH
+
+
+def test_a_small_dynamic_batch_stays_in_16_bits():
+    def program(q, k, v):
+        return programs.per_token(attend(q, k, v))
+
+    compiled = torch.compile(program, backend=fa_fused.backend(strict=True, **PLAN))
+    for batch in (2, 8):
+        inputs = random_qkv(batch, 4, 1, 1024, dim=64)
+        for x in inputs:
+            torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance("default" if batch == 2 else "fail_on_recompile"):
+            error = numerics.relative_error(
+                *(dequantized(*f(*inputs)) for f in (compiled, program))
+            )
+        assert (error > 0.035) == (batch == 8)
         assert error < numerics.FP8_BOTH
 
 

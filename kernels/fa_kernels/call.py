@@ -76,6 +76,10 @@ class AttentionCall:
         return self.q_len is not None and self.q_len <= MAX_DECODE_QUERIES
 
     @property
+    def is_wide(self) -> bool:
+        return max(self.head_dim, self.value_dim) > 128
+
+    @property
     def quantizes_query(self) -> bool:
         return self.query_dtype != self.dtype
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import torch
+
 from fa_kernels.call import AttentionCall
 from fa_kernels.quant_call import AMAX_PROGRAMS
 from fa_kernels.target import NAMED_TARGETS, Target
@@ -14,12 +16,12 @@ ROTATION_BLOCK = 128
 # P is normalised by its own tile's maximum, times 2**8, so that e4m3's range is spent on each
 # tile anew. A tile further than P_REACH (in log2) below the row's maximum no longer matters.
 P_SHIFT = 8.0
-P_REACH = 32.0
-P_CODE_BIAS = 0.458  # by how much 8 * log2(x) + 56 exceeds the e4m3 code of x, on average
+P_REACH = 48.0
 
 SHORT_QUERY_ROWS = 32  # up to this many (token, head) pairs a sequence, tiles of 16 waste least
 
 HOPPER_ROWS = 128  # of a work item of the CUDA prefill kernels
+MOST_STATISTICS_CHUNKS = 16  # each tile of keys combines them anew
 
 _L2_SECTION_BYTES = 24 << 20
 _LEAST_SPLIT_KEYS = 128
@@ -56,7 +58,7 @@ _HOPPER_PREFILL = {
 }
 # Up to head size 128, and above it. Not tuned: these fit 99 KiB of shared memory.
 _PORTABLE_PREFILL = (Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 1))
-_HOPPER_PAGED_PREFILL = Tiling(HOPPER_ROWS, 128, 12, 4)
+_HOPPER_PAGED_PREFILL = Tiling(HOPPER_ROWS, 128, 16, 4)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -106,6 +108,18 @@ def decode_plan(call: AttentionCall) -> DecodePlan:
     return _split_plan(call, rows, row_tiles, call.kv_len)
 
 
+def has_half_scores(call: AttentionCall) -> bool:
+    """Whether CUDA prefill adds up Q x K in fp16. INT8 and a soft cap would feel the rounding."""
+    return call.query_dtype == torch.float8_e4m3fn and call.softcap is None
+
+
+def statistics_chunks(call: AttentionCall) -> int:
+    """In how many pieces the mean of a head's K and the amax of its V are found."""
+    assert call.batch is not None and call.kv_len is not None
+    filling = ceil_div(4 * _target(call).multiprocessors, call.batch * call.kv_heads)
+    return min(filling, ceil_div(call.kv_len, prefill_tiling(call).keys), MOST_STATISTICS_CHUNKS)
+
+
 def heads_in_l2(call: AttentionCall) -> int:
     """How many KV heads a prefill kernel works on at a time, so that they stay in the L2 cache."""
     assert call.batch is not None and call.kv_len is not None
@@ -150,7 +164,7 @@ def cuda_plan(call: AttentionCall) -> DecodePlan:
 def cuda_tilings(call: AttentionCall) -> list[Tiling]:
     if call.q_len is None:
         return [_HOPPER_PAGED_PREFILL]
-    rows = 16 if call.group > 8 and not _is_wide(call) else 8
+    rows = 16 if call.group > 8 and not call.is_wide else 8
     # Sixteen warps leave a thread 128 registers, and it needs more with 16 rows or a wide head.
     at_once = 16 if rows * call.head_dim <= 1024 else 8
     return [Tiling(rows, 16, warps, 1, blocks=at_once // warps) for warps in (1, 4, at_once)]
@@ -205,12 +219,8 @@ def _reach(call: AttentionCall, new_tokens: int) -> int:
     return min(call.kv_len, window + new_tokens) if window else call.kv_len
 
 
-def _is_wide(call: AttentionCall) -> bool:
-    return max(call.head_dim, call.value_dim) > 128
-
-
 def _rows_for(call: AttentionCall, packed_rows: int) -> int:
-    return min(max(power_of_two(packed_rows), 16), 32 if _is_wide(call) else 64)
+    return min(max(power_of_two(packed_rows), 16), 32 if call.is_wide else 64)
 
 
 def _splits(call: AttentionCall, filling: int, row_tiles: int, reach: int) -> int:
@@ -226,7 +236,7 @@ def _split_plan(call: AttentionCall, rows: int, row_tiles: int, reach: int) -> D
     programs, processors = row_tiles * call.kv_heads, _target(call).multiprocessors
     # Two programs a multiprocessor saturate memory, and more only lengthen the merge. An FP8
     # cache takes more arithmetic a byte, which eight programs of one warp hide best.
-    at_once = 8 if rows == 16 and not _is_wide(call) and call.has_fp8_cache else 2
+    at_once = 8 if rows == 16 and not call.is_wide and call.has_fp8_cache else 2
     splits = _splits(call, ceil_div(at_once * processors * 31 // 32, programs), row_tiles, reach)
     few = (4 if call.is_packed else 2) * processors
     tiling = _split_tiling(call, rows, is_few=programs * splits <= few)
@@ -234,8 +244,8 @@ def _split_plan(call: AttentionCall, rows: int, row_tiles: int, reach: int) -> D
 
 
 def _split_tiling(call: AttentionCall, rows: int, is_few: bool) -> Tiling:
-    if rows > 16 or _is_wide(call):
-        return Tiling(rows, 64 if call.paging and not _is_wide(call) else 32, 4, 3)
+    if rows > 16 or call.is_wide:
+        return Tiling(rows, 64 if call.paging and not call.is_wide else 32, 4, 3)
     if not call.has_fp8_cache:
         return Tiling(rows, 32, 2, 4)
     if call.is_packed:  # its scales take registers, and 32 keys a warp would spill

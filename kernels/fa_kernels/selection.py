@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from fa_kernels.backends import auto_order, backend_for
+from fa_kernels.backends.profit import TOO_SHORT
 from fa_kernels.call import AttentionCall
 
 _QUERY_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -120,7 +121,7 @@ def _refusal(names: tuple[str, ...], call: AttentionCall) -> str | None:
 def _best(names: tuple[str, ...], call: AttentionCall) -> tuple[str, str | None]:
     """The first backend that supports the call and profits, else the last, with its objection."""
     able = [name for name in names if backend_for(name, call).unsupported(call) is None]
-    for name in able:
-        if (objection := backend_for(name, call).unprofitable(call)) is None:
-            break
-    return name, objection
+    verdicts = [(name, backend_for(name, call).unprofitable(call)) for name in able]
+    # That 16 bits would be faster does not change the order among 8-bit kernels.
+    mildest = (each for wanted in (None, TOO_SHORT) for each in verdicts if each[1] == wanted)
+    return next(mildest, verdicts[-1])

@@ -42,7 +42,7 @@ def test_every_kernel_builds_for_sm90():
         {"q_len": 4, "dim": 64, "fp8": True, "cache": True, "quant": "tensor", "features": True}
         | {"packed": True},
         {"q_len": 1024, "dim": 256, "mask": "bias", "features": True},
-        {"q_len": 1, "dim": 128, "fp8": True, "cache": True, "page": 64},
+        {"q_len": 1, "dim": 128, "fp8": True, "cache": True, "page": 64, "features": True},
         {"q_len": 40, "dim": 128, "fp8": True, "cache": True, "page": 16},
         {"q_len": 40, "dim": 128, "cache": True, "page": 16, "by": "library"},
         {"op": "quant", "backend": "triton", "scheme": "tensor", "producer": "rms_norm"},
@@ -76,11 +76,14 @@ def test_every_cuda_kernel_builds_for_sm90():
         {"op": "quant", "backend": "cuda", "scheme": "group group_size=128", "producer": "gelu"},
         cuda | {"q_len": 1024, "dim": 256, "fp8": "int8", "mask": "bool", "quant": "static"},
         cuda | {"q_len": 1, "cache": True, "packed": True, "mask": "keys"},
+        cuda | {"q_len": 40, "cache": True, "page": 16, "features": True},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.glob("cuda/*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
-    # More waits would mean that ptxas has serialized the MMAs.
-    assert calls[0]["prefill.cu"]["waits"] == calls[1]["paged_prefill.cu"]["waits"] == 2
+    # A step waits twice, and has two copies. More would mean that ptxas has serialized the MMAs.
+    prefills = calls[0]["prefill.cu"], calls[1]["paged_prefill.cu"], calls[6]["prefill.cu"]
+    assert [kernel["waits"] for kernel in prefills] == [4, 4, 4]
+    assert calls[0]["prefill.cu"]["spills"] == calls[0]["tiles.cu"]["spills"] == 0
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["packed_decode.cu"]["spills"] == 0
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
 

@@ -90,6 +90,21 @@ def test_a_non_finite_input_shows_in_its_own_head_only(operand, poison, query_dt
     assert out.isfinite().flatten(2).all(2)[0].tolist() == [True, False] + [True] * 198
 
 
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_non_finite_key_spares_the_queries_before_it(poison):
+    q, k, v = random_qkv(1, 2, 2, 300, dim=128)
+    k[0, 0, 201, 3] = poison
+    out = routes.run("cuda", q, k, v, causal=True, query_dtype=E4M3).out
+    assert out[0, 0].isfinite().all(1).tolist() == [True] * 201 + [False] * 99
+
+
+def test_fp16_keys_that_outgrow_fp16_when_centred():
+    q, k, v = random_qkv(1, 2, 2, 300, dim=64, dtype=torch.float16)
+    k[..., 0], k[:, :, :30, 0], q[..., 0] = 60000, -60000, -1
+    out = routes.run("cuda", q, k, torch.full_like(v, 3), query_dtype=E4M3).out
+    assert (out == 3).all()
+
+
 def test_huge_logits_pick_the_best_key():
     _, k, v = random_qkv(1, 2, 2, 256, dim=64)
     out = routes.run("cuda", k * 30000, k, v, query_dtype=E4M3).out

@@ -28,6 +28,8 @@ LONG_PREFILL = AttentionCall(
     output_quant=QuantScheme("token"),
 )
 SHORT, DECODE = {"q_len": 128, "kv_len": 128}, {"q_len": 1, "causal": False}
+MEDIUM, WIDE = {"q_len": 2048, "kv_len": 2048}, {"head_dim": 256, "value_dim": 256}
+CHUNK = {"q_len": 512, "causal": False}
 ALWAYS = {"fp8_attention": "always"}
 SM80 = {"target": NAMED_TARGETS["sm80"]}
 
@@ -40,11 +42,24 @@ ROUTES = [
     ({}, {"fp8_attention": "never"}, True, "cudnn", BF16, "'never'", None),
     ({}, {"qk_format": "int8"}, True, "cuda", INT8, None, None),
     (SHORT, {}, True, "triton", BF16, "too short", None),
-    ({"q_len": 2048, "kv_len": 2048}, {}, True, "cudnn", BF16, "too short", None),
-    (SHORT, ALWAYS, True, "triton", E4M3, None, None),
+    (MEDIUM, {}, True, "cuda", E4M3, None, None),
+    (MEDIUM | {"kv_heads": 32}, {}, True, "cudnn", BF16, "too short", None),
+    (MEDIUM | {"heads": 4, "kv_heads": 1}, {}, True, "triton", BF16, "too short", None),
+    (MEDIUM | {"heads": 4, "kv_heads": 1, "batch": 8}, {}, True, "cuda", E4M3, None, None),
+    (MEDIUM | {"heads": 4, "kv_heads": 1, "batch": None}, {}, True, "cuda", E4M3, None, None),
+    (MEDIUM | {"mask_kind": "bias"}, {}, True, "triton", BF16, "too short", None),
+    (CHUNK, {}, True, "cuda", E4M3, None, None),
+    (CHUNK | {"bounded": True}, {}, True, "triton", BF16, "too short", None),
+    (SHORT | {"batch": 32}, {}, True, "cudnn", BF16, "too short", None),
+    (SHORT | {"batch": 65536}, {}, True, "triton", BF16, "too short", None),
+    (SHORT | {"batch": 4, "causal": False}, {}, True, "cudnn", BF16, "too short", None),
+    (SHORT, ALWAYS, True, "cuda", E4M3, None, None),
+    (SHORT | {"mask_kind": "bool"}, ALWAYS, True, "triton", E4M3, None, None),
     (SHORT, {"attention_backend": "reference"}, True, "reference", E4M3, None, None),
     (SHORT | {"mask_kind": "keys"}, {}, True, "triton", BF16, "too short", None),
-    ({"head_dim": 256, "value_dim": 256}, {}, True, "cudnn", BF16, "head size", None),
+    (WIDE, {}, True, "cuda", E4M3, None, None),
+    (WIDE | MEDIUM, {}, True, "cudnn", BF16, "too short", None),
+    (WIDE | {"mask_kind": "bias"}, {}, True, "triton", BF16, "head size", None),
     (DECODE, {}, True, "triton", BF16, "bound by reading", None),
     (DECODE, ALWAYS | {"qk_format": "int8"}, True, "triton", E4M3, None, None),
     (DECODE | {"kv_dtype": E4M3}, {}, True, "triton", E4M3, None, None),

@@ -80,7 +80,9 @@ def attention(
     tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
     edges, scale = torch.tensor([0, q_len]) if q_len > 1 else None, torch.ones(1)
     inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
-    call = describe_paged(inputs, options["target"], None, None, 30.0, options.get("query_dtype"))
+    call = describe_paged(
+        inputs, options["target"], None, None, options.get("softcap"), options.get("query_dtype")
+    )
     if by == "library":
         library_inputs.safe_tables(call, inputs, 1, len(k))
         library_inputs.folded_query(call, inputs, q_len)

@@ -150,6 +150,7 @@ def _is_open_to_sizes(route: Route, policy: Settings) -> bool:
         return False
     if call.paging:
         return route.backend != "triton" and None in (call.batch, call.paging.tokens)
+    is_symbolic = None in (call.batch, call.q_len, call.kv_len)
     if call.quantizes_query:
-        return policy.fp8_attention == "auto" and None in (call.q_len, call.kv_len)
-    return route.backend != "triton" and None in (call.q_len, call.kv_len)
+        return policy.fp8_attention == "auto" and is_symbolic
+    return route.backend != "triton" and is_symbolic

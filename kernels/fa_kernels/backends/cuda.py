@@ -6,11 +6,14 @@ import torch
 
 from fa_kernels import plan
 from fa_kernels.backends.base import PlannedBackend
-from fa_kernels.backends.triton import unprofitable_8_bits, unsupported_by_gpu_kernels
+from fa_kernels.backends.profit import Overheads, unprofitable_8_bits
+from fa_kernels.backends.triton import unsupported_by_gpu_kernels
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.cuda.build import missing_compiler
 
-_SHORTEST_PREFILL = 2560  # measured on an H200: it draws level with 16 bits at 2048 tokens
+_OVERHEADS = Overheads(key=600, query=450, launch=10_000_000)
+_FULL_SCORE_OVERHEADS = Overheads(key=2000, query=500, launch=20_000_000)
+_WIDE_OVERHEADS = Overheads(key=2800, query=1400, launch=64_000_000)
 _DECODE_SIZES = (64, 128, 256)
 
 
@@ -27,7 +30,7 @@ class CudaBackend(PlannedBackend):
         if call.mask_kind == "bool":
             return "the CUDA kernel is slow on partly masked tiles, and this mask may be all such"
         if call.paging is None:
-            return unprofitable_8_bits(call, _SHORTEST_PREFILL)
+            return unprofitable_8_bits(call, _overheads(call))
         if call.q_len is None and plan.prefers_splitting(call):
             return "these queries are too few to fill the GPU without splitting the keys"
         return None
@@ -57,6 +60,12 @@ class CudaBackend(PlannedBackend):
         from fa_kernels.cuda.paged import paged_attention
 
         return paged_attention(call, inputs, launch_plan)
+
+
+def _overheads(call: AttentionCall) -> Overheads:
+    if call.is_wide:
+        return _WIDE_OVERHEADS
+    return _OVERHEADS if plan.has_half_scores(call) else _FULL_SCORE_OVERHEADS
 
 
 def _unsupported_prefill(call: AttentionCall) -> str | None:

@@ -21,7 +21,7 @@ class ReferenceBackend(AttentionBackend):
     """Rounds as the kernels of the backend that it ``imitates`` do."""
 
     def __init__(self, imitates: str = "triton") -> None:
-        self._codes_weights = imitates == "cuda"
+        self._like_cuda = imitates == "cuda"
 
     def unsupported(self, call: AttentionCall) -> str | None:
         return unsupported_query(call)
@@ -30,12 +30,12 @@ class ReferenceBackend(AttentionBackend):
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
     ) -> AttentionOutputs:
         with torch.autocast(inputs.q.device.type, enabled=False):
-            out = attention(call, inputs, self._codes_weights)
+            out = attention(call, inputs, self._like_cuda and call.quantizes_values)
         return finished(out, call, inputs, heads_first)
 
     def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
         with torch.autocast(inputs.q.device.type, enabled=False):
-            out = paged_attention(call, inputs, self._codes_weights and call.q_len is None)
+            out = paged_attention(call, inputs, self._like_cuda and call.q_len is None)
         if call.output_quant is None:
             return AttentionOutputs(out, out.new_empty(0, dtype=torch.float32))
         codes, scales = quantize(out.flatten(1), call.output_quant, inputs.out_scale)

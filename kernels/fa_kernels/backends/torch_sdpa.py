@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 import torch.nn.functional as F
 
 from fa_kernels.backends.base import AttentionBackend
 from fa_kernels.backends.triton import unsupported_by_gpu_kernels
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.plan import ceil_div
+
+_LARGEST_GRID = 65535
 
 
 class _TorchBackend(AttentionBackend):
@@ -28,14 +29,25 @@ class _TorchBackend(AttentionBackend):
             return "torch's kernels have no soft cap and no sinks"
         if call.head_dim != call.value_dim:
             return "torch's kernels need one head size for K and V"
+        if (call.batch or 1) > _LARGEST_GRID:
+            return f"some of torch's kernels fail above batch {_LARGEST_GRID}"
         return None
 
     def unprofitable(self, call: AttentionCall) -> str | None:
         if call.is_decode:
             return "split-KV decode is as fast, and cheaper to launch"
-        is_tuned = call.target is not None and call.target.capability == 90 and call.head_dim <= 128
-        if is_tuned and (call.kv_len or math.inf) <= 1024:
-            return "the Triton kernel is faster on short sequences"
+        if call.target is None or call.target.capability != 90 or call.is_wide:
+            return None
+        if call.batch is None or call.q_len is None or call.kv_len is None:
+            return None
+        # Measured: Triton's smaller tiles fill the GPU sooner, and even out a causal mask.
+        waves = call.batch * call.heads * ceil_div(call.q_len, 128) / call.target.multiprocessors
+        if call.causal:
+            is_few = waves <= (2 if call.q_len >= 512 else 1)
+        else:
+            is_few = waves <= 0.5 and call.kv_len <= 1024
+        if is_few:
+            return "the Triton kernel is faster on few queries"
         return None
 
     def run(

@@ -9,11 +9,11 @@ import torch
 
 from fa_kernels import plan
 from fa_kernels.backends.base import PlannedBackend, unsupported_query
+from fa_kernels.backends.profit import Overheads, unprofitable_8_bits
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
 from fa_kernels.target import Target
 
-# From here on, measured on an H200, the 8-bit route is faster than 16 bits, prologue included.
-_SHORTEST_8_BIT_PREFILL = 3072
+_OVERHEADS = Overheads(key=4000, query=1000, launch=40_000_000)
 
 
 @functools.cache
@@ -47,19 +47,6 @@ def unsupported_by_gpu_kernels(call: AttentionCall) -> str | None:
     return call.beyond_limits()
 
 
-def unprofitable_8_bits(call: AttentionCall, shortest: int) -> str | None:
-    """Whether bringing dense K and V to 8 bits first costs more than it saves."""
-    if not call.quantizes_keys:
-        return None
-    if call.is_decode:
-        return "decode is bound by reading its 16-bit K and V"
-    if call.head_dim > 128 or call.value_dim > 128:
-        return "above head size 128, the 8-bit kernel is slower"
-    if min(call.q_len or 1 << 30, call.kv_len or 1 << 30) < shortest:
-        return "the sequence is too short to repay quantizing Q, K and V"
-    return None
-
-
 class TritonBackend(PlannedBackend):
     def unsupported(self, call: AttentionCall) -> str | None:
         if call.has_fp8_cache and not call.is_decode and not call.paging:
@@ -67,7 +54,9 @@ class TritonBackend(PlannedBackend):
         return unsupported_by_gpu_kernels(call) or unsupported_query(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:
-        return unprofitable_8_bits(call, _SHORTEST_8_BIT_PREFILL)
+        if call.quantizes_values and call.is_wide:
+            return "above head size 128, the 8-bit Triton kernel is slower"
+        return unprofitable_8_bits(call, _OVERHEADS)
 
     def run(
         self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool

@@ -72,17 +72,6 @@ template <int SIZE> struct Ring {
   INLINE void wait_to_write(u32 n) { empty[n % SIZE].wait(n / SIZE + 1); }
   INLINE void written(u32 n) { full[n % SIZE].arrive_as_warp(); }
   INLINE void wait_to_read(u32 n) { full[n % SIZE].wait(n / SIZE); }
-  // Whether use n can be read yet. If so, `words` are the first 8 bytes of `source`.
-  INLINE bool peek(u32 n, const void* source, int2& words) {
-    int is_ready;
-    asm volatile(
-        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%3], %4;"
-        " ld.volatile.shared.v2.b32 {%1, %2}, [%5]; selp.b32 %0, 1, 0, done; }"
-        : "=r"(is_ready), "=r"(words.x), "=r"(words.y)
-        : "r"(shared_address(&full[n % SIZE])), "r"(n / SIZE & 1), "r"(shared_address(source))
-        : "memory");
-    return is_ready;
-  }
   INLINE void read(u32 n) { empty[n % SIZE].arrive_as_warp(); }
 };
 
@@ -103,6 +92,14 @@ template <int WIDTH, int ROWS> INLINE u64 descriptor(u32 address, int column) {
   u64 whole;
   asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(start), "n"(LAYOUT));
   return whole;
+}
+
+// Four words of an MMA's A operand. Each lane names 16 bytes of one row.
+INLINE void load_matrices(u32* words, const u8* chunk) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(chunk))
+               : "memory");
 }
 
 INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -134,13 +131,14 @@ INLINE void keep_order(bool always) {
   OPERANDS_4(kind, d, i), OPERANDS_4(kind, d, i + 4), OPERANDS_4(kind, d, i + 8), \
       OPERANDS_4(kind, d, i + 12)
 #define OPERANDS_32(kind, d, i) OPERANDS_16(kind, d, i), OPERANDS_16(kind, d, i + 16)
-#define FIRST_36                                                                              \
+#define FIRST_32                                                                              \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
-  " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35"
-#define FIRST_64                                                                          \
-  FIRST_36                                                                                \
-      ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
-      " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_36 FIRST_32 ", %32, %33, %34, %35"
+#define FIRST_64                                                                      \
+  FIRST_36                                                                            \
+  ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
+  " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
 INLINE void mma(float (&d)[64], u64 a, u64 b, bool adds) {
@@ -158,6 +156,16 @@ INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
       " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" FIRST_64 "}, %64, %65, adds; }"
       : OPERANDS_32("+r", d, 0), OPERANDS_32("+r", d, 32)
       : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+// Here d holds pairs of fp16.
+INLINE void mma(u32 (&d)[32], const u32* a, u64 b, bool adds) {
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.b32 adds, %37, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.f16.e4m3.e4m3"
+      " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1; }"
+      : OPERANDS_32("+r", d, 0)
+      : OPERANDS_4("r", a, 0), "l"(b), "r"(int(adds)));
 }
 
 INLINE void mma(float (&d)[68], const u32* a, u64 b, bool adds) {

@@ -48,7 +48,7 @@ def _prefill(call: AttentionCall, inputs: PagedInputs, plan: DecodePlan) -> Atte
         "paged_prefill",
         constants,
         min(plan.row_tiles * call.kv_heads, call.target.multiprocessors),
-        prefill.THREADS,
+        constants["THREADS"],
         constants["SHARED_BYTES"],
         **_shared_params(call, inputs, results.outputs),
         k=TensorMap(inputs.k_cache, run),

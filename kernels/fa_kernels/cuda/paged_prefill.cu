@@ -7,8 +7,9 @@
 // Each producer warp fetches 32 keys of a tile, in runs of RUN keys that lie within one page. V
 // lands in a buffer of the warp's own, and is transposed from there into the next step. Pages
 // outside the cache arrive as zeros, and the values of other keys that are not live are zeroed.
+// That keeps them busy, so a fourth warpgroup quantizes the queries, if registers can be spared.
 //
-// Constants: KV_HEADS, GROUP, RUN, and those of the headers.
+// Constants: THREADS, KV_HEADS, GROUP, RUN, and those of the headers.
 
 #include "paging.cuh"
 #include "prefill_consumer.cuh"
@@ -33,7 +34,8 @@ struct Params {
   float scale, softcap;
 };
 
-constexpr int CHUNKS = DIM / 16;  // of 16 bytes, in a key
+constexpr int CHUNKS = DIM / 16;                                          // of 16 bytes, in a key
+constexpr int FOURTH_WARPGROUP = PRODUCER_THREADS + 32 * CONSUMER_WARPS;  // its first thread
 
 struct Shared {
   Stream stream;
@@ -82,10 +84,9 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
     return place.kv_head * GROUP + (place.first_row + row) % GROUP;
   };
   const auto query = [&](int row) {
-    return row < place.rows ? p.q + token(row) * p.q_strides[0] + head(row) * p.q_strides[1]
-                            : nullptr;
+    return p.q + token(row) * p.q_strides[0] + head(row) * p.q_strides[1];
   };
-  const int own = threadIdx.x;
+  const int own = threadIdx.x % PRODUCER_THREADS;
   if (own < place.rows) prefetch(query(own)), prefetch(query(own) + DIM - 1);
   stream.items.wait_to_write(n);
   Item& item = stream.item[n % 2];
@@ -144,7 +145,14 @@ struct Transposer {
   }
 };
 
-INLINE void produce(const Params& p, Shared& shared) {
+INLINE void produce_items(const Params& p, Stream& stream) {
+  for (u32 round = 0, items = 0; item_in_round(round) < p.row_tiles * KV_HEADS; round++) {
+    const Place place = place_of(p, item_in_round(round));
+    if (uniform(place.rows) > 0) produce_item(p, stream, place, items++);
+  }
+}
+
+INLINE void produce_steps(const Params& p, Shared& shared) {
   constexpr int RUNS = 32 / RUN;
   Stream& stream = shared.stream;
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
@@ -171,7 +179,7 @@ INLINE void produce(const Params& p, Shared& shared) {
   for (u32 round = 0; item_in_round(round) < p.row_tiles * KV_HEADS; round++) {
     const Place place = place_of(p, item_in_round(round));
     if (uniform(place.rows) <= 0) continue;
-    produce_item(p, stream, place, items++);
+    if (THREADS == FOURTH_WARPGROUP) produce_item(p, stream, place, items++);
 
     // Some row sees each key in first..end, and all rows see those in end - window..all_end.
     const int all_end = uniform(max(end_of_keys(place, 0), 0));
@@ -225,17 +233,19 @@ INLINE void produce(const Params& p, Shared& shared) {
   send([&] { ((u8*)&stream.step[n % STAGES].flags)[warp] = ENDS_STREAM; });
 }
 
-extern "C" __global__ __launch_bounds__(
-    PRODUCER_THREADS + 32 * CONSUMER_WARPS,
-    1) void paged_prefill_kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void paged_prefill_kernel(
+    const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < 8) shared.raw_arrived[threadIdx.x / 4][threadIdx.x % 4].init(1);
   shared.stream.init(PRODUCER_THREADS / 32, PRODUCER_THREADS / 32);
   if (threadIdx.x < PRODUCER_THREADS) {
-    become_producer();
-    produce(p, shared);
+    become_producer<THREADS>();
+    produce_steps(p, shared);
+  } else if (THREADS > FOURTH_WARPGROUP && threadIdx.x >= FOURTH_WARPGROUP) {
+    become_producer<THREADS>();
+    produce_items(p, shared.stream);
   } else {
     become_consumer();
     consume(shared.stream, {p.out, p.out_scales, p.static_scale}, {}, p.softcap);

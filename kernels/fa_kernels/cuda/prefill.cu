@@ -1,10 +1,11 @@
-// 8-bit prefill attention on Hopper, over the dense K and V tiles of triton/prologue.py.
+// 8-bit prefill attention on Hopper, over the dense K and V tiles of tiles.cu.
 //
-// An item is 128 queries of one head, and V_TILE of its value channels. The prologue writes each
-// tile as shared memory wants it, so one producer warp moves it with one bulk copy. The other
+// An item is 128 queries of one head, and V_TILE of its value channels. Each tile of keys lies
+// as shared memory wants it, so one producer warp moves it with one bulk copy. The other
 // three rotate and quantize the next item's queries meanwhile.
 //
-// Constants: KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the headers.
+// Constants: THREADS, KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the
+// headers.
 
 #include "prefill_consumer.cuh"
 #include "prefill_queries.cuh"
@@ -66,20 +67,25 @@ INLINE int2 key_range(const Params& p, const Place& place, int row) {
 }
 
 INLINE void produce_items(const Params& p, Stream& stream) {
-  constexpr int THREADS = 32 * QUERY_WARPS;
+  constexpr int QUERY_THREADS = 32 * QUERY_WARPS;
   const int thread = threadIdx.x - 32;
   for (u32 n = 0; item_in_round(n) < item_count(p); n++) {
     const Place place = place_of(p, item_in_round(n));
     const int rows = min(p.q_len - place.first_row, ROWS);
     const Model* q = p.q + place.batch * p.q_strides[0] + place.head * p.q_strides[1] +
                      place.first_row * p.q_strides[2];
-    for (int i = thread; i < rows * (PADDED / 64); i += THREADS) {
+    NO_UNROLL
+    for (int i = thread; i < rows * (PADDED / 64); i += QUERY_THREADS) {
       const int channel = i % (PADDED / 64) * 64;
       if (channel < DIM) prefetch(q + i / (PADDED / 64) * p.q_strides[2] + channel);
     }
+    const float* head_scales = p.v_scales + i64(place.flat_kv_head) * V_PADDED;
+    const float4 v_scales =
+        ((const float4*)(head_scales + place.first_channel))[thread % (V_TILE / 4)];
     stream.items.wait_to_write(n);
     Item& item = stream.item[n % 2];
-    for (int row = thread; row < ROWS; row += THREADS) {
+    NO_UNROLL
+    for (int row = thread; row < ROWS; row += QUERY_THREADS) {
       const i64 query = min(place.first_row + row, p.q_len - 1);
       item.range[row] = key_range(p, place, row);
       item.out[row] = row >= rows ? -1
@@ -90,13 +96,10 @@ INLINE void produce_items(const Params& p, Stream& stream) {
         item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
                          query * p.mask_strides[2];
       }
-      if (row < V_TILE) {
-        item.v_scale[row] =
-            p.v_scales[i64(place.flat_kv_head) * V_PADDED + place.first_channel + row];
-      }
     }
+    if (thread < V_TILE / 4) ((float4*)item.v_scale)[thread] = v_scales;
     item.channels = V_DIM - place.first_channel;
-    const auto query = [&](int row) { return row < rows ? q + row * p.q_strides[2] : nullptr; };
+    const auto query = [&](int row) { return q + row * p.q_strides[2]; };
     store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query,
                                [](int) { return nullptr; });
     fence_for_mma();
@@ -181,14 +184,15 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
   send(nullptr, ENDS_STREAM, 0, 1.0f, 0);
 }
 
-extern "C" __global__ __launch_bounds__(PRODUCER_THREADS + 32 * CONSUMER_WARPS,
+extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 shared[];
   static_assert(sizeof(Stream) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
   stream.init(QUERY_WARPS, 1);
+  wait_for_earlier_kernels();
   if (threadIdx.x < PRODUCER_THREADS) {
-    become_producer();
+    become_producer<THREADS>();
     if (threadIdx.x < 32) produce_steps(p, stream);
     else produce_items(p, stream);
   } else {

@@ -7,15 +7,21 @@ from typing import Any
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
 from fa_kernels.cuda.launch import launch
 from fa_kernels.cuda.quant_steps import as_float32, quant_constants
+from fa_kernels.cuda.tiles import Tiles, quantized_tiles
 from fa_kernels.light_pass import quantized_output
-from fa_kernels.plan import HOPPER_ROWS, ceil_div, heads_in_l2, padded_dim, prefill_tiling
+from fa_kernels.plan import (
+    HOPPER_ROWS,
+    ceil_div,
+    has_half_scores,
+    heads_in_l2,
+    padded_dim,
+    prefill_tiling,
+)
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides, head_stride, vectorizable
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import scheme_within_head
-from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values
 
-THREADS = 384
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
 QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
 
@@ -27,6 +33,7 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
     rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if call.paging else 0)
     return {
         **quant_constants(quant, call.dtype),
+        "THREADS": 512 if call.paging and has_half_scores(call) else 384,
         "Code": call.query_dtype,
         "KV_HEADS": call.kv_heads,
         "GROUP": call.group,
@@ -37,6 +44,7 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
         "STAGES": stages,
         "SHARED_BYTES": 128 * rows_of_128 + _BOOKKEEPING_BYTES,
         "ROTATES": call.paging is None,
+        "HALF_SCORES": has_half_scores(call),
         "DENSE_MASK": call.mask_kind == "bool",
         "SOFTCAP": call.softcap is not None,
         "SINKS": call.has_sinks,
@@ -48,9 +56,7 @@ def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -
     inputs = inputs._replace(q=q, k=k, v=v)
     fused = scheme_within_head(call, QUANT_GROUPS)
     outputs = empty_outputs(q, call.value_dim, fused, heads_first)
-    keys, values = quantize_keys_and_values(call, inputs, swizzled=True)
-    assert values is not None
-    prefill(call, inputs, outputs, fused, keys, values)
+    prefill(call, inputs, outputs, fused, quantized_tiles(call, inputs))
     if call.output_quant and not fused:
         return quantized_output(outputs.out, call.output_quant, inputs.out_scale)
     return outputs
@@ -61,8 +67,7 @@ def prefill(
     inputs: AttentionInputs,
     outputs: AttentionOutputs,
     quant: QuantScheme | None,
-    keys: Quantized,
-    values: Quantized,
+    tiles: Tiles,
 ) -> None:
     assert call.target is not None
     batch, heads, q_len, _ = inputs.q.shape
@@ -77,13 +82,11 @@ def prefill(
         "prefill",
         constants,
         min(items, call.target.multiprocessors),
-        THREADS,
+        constants["THREADS"],
         constants["SHARED_BYTES"],
+        overlaps=True,
         q=inputs.q,
-        k=keys.codes,
-        v=values.codes,
-        k_scales=keys.scales,
-        v_scales=values.scales,
+        **tiles._asdict(),
         bounds=inputs.bounds,
         mask=inputs.mask,
         summary=inputs.tiles,

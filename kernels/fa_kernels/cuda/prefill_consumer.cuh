@@ -1,7 +1,7 @@
 // The consumers of a prefill block: both MMAs, the softmax between them, and the output.
 //
 // In a step, a warpgroup makes the last tile's weights 32 keys at a time, and starts P x V on each
-// part while it makes the next. Then it starts Q x K, and meanwhile adds that product to its sums.
+// part as it is made. Then it starts Q x K, and meanwhile adds that product to its sums.
 // The other warpgroup's MMAs fill the time that it needs for the rows' maxima. The stream has no
 // gap between items: an item's last P x V is followed by the next one's first Q x K.
 //
@@ -9,24 +9,13 @@
 // zero, and joins the fp32 sum through the multiply-add that rescales it anyway. That also lets
 // each tile scale its weights by its own maximum, so that no long, flat tail is flushed to zero.
 //
-// A weight is never computed as a float. An e4m3 code is close to 8 * log2(value) + 56, so one
-// multiply-add and a rounding turn a score into its weight's code. That is off by up to 3%,
-// which is less than the rounding to e4m3 itself, and the total is that of the codes' values.
-//
-// A thread is (g, t) = (lane / 4, lane % 4). It holds rows g and g + 8 of its warp's 16, and
-// columns 2t and 2t + 1 of each 8.
-//
-// Constants: Out, SOFTCAP, SINKS, DENSE_MASK, V_DIM, and those of quant_steps.cuh.
+// Constants: Out, SINKS, DENSE_MASK, V_DIM, and those of the headers.
 #pragma once
 
-#include "prefill_stream.cuh"
+#include "prefill_scores.cuh"
 #include "quant_steps.cuh"
 
-// The code of a tile's largest weight, 256, less the mean error of the logarithm. It still
-// rounds to that code, so the largest weight is exact and the others have no bias.
-constexpr float TOP_CODE = 120.0f - 0.458f, TOP_WEIGHT = 256.0f;
-constexpr float P_REACH = 32.0f;  // a tile this far below the row's maximum no longer matters
-constexpr float ULP = 0x1p-24f;   // fp16 rounds a multiple of this to an integer in its low byte
+constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
 constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
 constexpr int SUMS = V_TILE / 2;
 
@@ -41,22 +30,7 @@ struct DenseMask {
   i64 key_stride;
 };
 
-template <class T> struct ScoreOf {
-  using type = float;
-};
-template <> struct ScoreOf<s8> {
-  using type = int;
-};
-
-INLINE u32 weight_codes(float a, float b, float c, float d) {
-  u32 even, odd;
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(c), "f"(a));
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(d), "f"(b));
-  return __byte_perm(even, odd, 0x6240);
-}
-
-INLINE void hide_keys(float (&logits)[64], const Item& item, const Step& step, int row,
-                      DenseMask mask) {
+INLINE void hide_keys(Scores& scores, const Item& item, const Step& step, int row, DenseMask mask) {
   const int column = threadIdx.x % 4 * 2, key = step.first_key + column;
   UNROLL
   for (int r = 0; r < 2; r++) {
@@ -66,15 +40,16 @@ INLINE void hide_keys(float (&logits)[64], const Item& item, const Step& step, i
       const int base = key + 32 * word;  // the key of bit 0
       const u32 seen =
           bits_between(range.x - base, range.y - base) & ~(step.hidden[word] >> column);
-      UNROLL
-      for (int i = 0; i < 8; i++) {
-        const int bit = i / 2 * 8 + i % 2;
+      const auto sees = [&](int bit) {
         bool visible = seen >> bit & 1;
         if (DENSE_MASK && visible) {
           visible = mask.entries[item.mask[row + 8 * r] + (base + bit) * mask.key_stride];
         }
-        float& logit = logits[16 * word + i / 2 * 4 + 2 * r + i % 2];
-        logit = visible ? logit : -INFINITY;
+        return visible;
+      };
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        scores.hide(16 * word + 4 * i + 2 * r, sees(8 * i), sees(8 * i + 1));
       }
     }
   }
@@ -124,23 +99,6 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
   }
 }
 
-// The largest of a row's 128 logits, of which this thread holds 32.
-INLINE float row_maximum(const float (&logits)[64], int r) {
-  float even = logits[2 * r], odd = logits[2 * r + 1];
-  UNROLL
-  for (int i = 4 + 2 * r; i < 64; i += 4) {
-    even = fmaxf(even, logits[i]), odd = fmaxf(odd, logits[i + 1]);
-  }
-  // Three shuffles at once take less time than two in turn.
-  const float own = fmaxf(even, odd);
-  float highest = own;
-  UNROLL
-  for (int lane = 1; lane < 4; lane++) {
-    highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, own, lane));
-  }
-  return highest;
-}
-
 INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float softcap) {
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128 - 1, 0);
   // Through a shuffle, so that it stays in a register and is not worked out again at each step.
@@ -148,63 +106,52 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   const int row = __shfl_xor_sync(ALL_LANES, own_row, 1);
   // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
   float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
-  float logits[64] = {}, slope[2] = {};
-  u32 item = -1;
+  Scores scores;
+  u32 item = -1, n = 0;
   int2 header;  // a step's flags and K's scale
-  bool has_header = false;
 
-  for (u32 n = 0;; n++) {
+  const auto read_header = [&](u32 step) {
+    stream.steps.wait_to_read(step);
+    header = *(const int2*)&stream.step[step % STAGES];
+  };
+  const auto next_flags = [&] { return __shfl_sync(ALL_LANES, header.x, 0); };
+  const auto run_step = [&](const int flags) {
     const u32 stage = n % STAGES;
-    if (!has_header) {
-      stream.steps.wait_to_read(n);
-      header = *(const int2*)&stream.step[stage];
+    if (flags & STARTS_ITEM) {
+      stream.items.wait_to_read(++item);
+      scores.start_item(stream.q[item % 2]);
     }
     float product[SUMS + 4];
-    const u32 v = shared_address(stream.v[stage]);
-    const int flags = __shfl_sync(ALL_LANES, header.x, 0);
-    if (flags & STARTS_ITEM) stream.items.wait_to_read(++item);
     u32 weights[16];
-    float offset[2];
-    UNROLL
-    for (int r = 0; r < 2; r++) offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
+    const u32 v = shared_address(stream.v[stage]);
     UNROLL
     for (int key = 0; key < KEYS; key += 32) {
       UNROLL
       for (int i = key / 8; i < key / 8 + 4; i++) {
-        const int r = i % 2;
-        const float* x = logits + i / 2 * 8 + 2 * r;
-        const auto code = [&](int j) { return fmaf(x[j], slope[r], offset[r]); };
-        weights[i] = weight_codes(code(0), code(1), code(4), code(5));
+        weights[i] = scores.weights(i);
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
       mma(product, weights + key / 8, descriptor<KEYS, V_TILE>(v, key), key > 0);
-      if (key + 32 < KEYS) keep_order(flags >= 0), pin(offset);
+      if (key + 32 < KEYS) scores.hold_weights(header.x >= 0);
     }
     mma_commit();
     mma_begin();
-    typename ScoreOf<Code>::type scores[64];
-    const u32 q = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
-    const u32 k = shared_address(stream.k[stage]);
-    UNROLL
-    for (int i = 0; i < PADDED; i += 32) {
-      mma(scores, descriptor<PADDED, ROWS>(q, i), descriptor<PADDED, KEYS>(k, i), i > 0);
-    }
+    Scores::Products products;
+    scores.start_mma(products, stream.q[item % 2], warpgroup, stream.k[stage]);
     mma_commit();
 
     const Item& rows = stream.item[item % 2];
-    float factor[2];
-    UNROLL
-    for (int r = 0; r < 2; r++) factor[r] = rows.factor[row + 8 * r] * __int_as_float(header.y);
+    const float k_scale = __int_as_float(header.y);
+    scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     mma_wait<1>();
     pin(product), pin(weights);
     UNROLL
     for (int i = 0; i < SUMS; i++) sums[i] = fmaf(sums[i], rescale[i / 2 % 2], product[i]);
     UNROLL
     for (int r = 0; r < 2; r++) total[r] = fmaf(total[r], rescale[r], product[SUMS + 2 * r]);
-    pin(factor);
+    pin(sums), pin(total);
 
-    // The branch also keeps ptxas from putting the sums above off until Q x K is done.
     if (flags & (STARTS_ITEM | ENDS_STREAM)) {
       const u32 finished = flags & STARTS_ITEM ? item - 1 : item;
       if (n > 0) {
@@ -217,37 +164,46 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       UNROLL
       for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
     }
-    has_header = stream.steps.peek(n + 1, &stream.step[(n + 1) % STAGES], header);
+    if (!(flags & ENDS_STREAM)) read_header(n + 1);
 
     mma_wait<0>();
-    pin(scores);
-    if (flags & ENDS_STREAM) return;
-    UNROLL
-    for (int i = 0; i < 64; i++) logits[i] = float(scores[i]);
-    if (SOFTCAP || flags & MASKED) {
-      UNROLL
-      for (int i = 0; i < 64; i++) {
-        logits[i] *= factor[i / 2 % 2];
-        if (SOFTCAP) logits[i] = soft_capped(logits[i], softcap);
-      }
-      factor[0] = factor[1] = 1.0f;
-      if (flags & MASKED) hide_keys(logits, rows, stream.step[stage], row, mask);
-    }
-    stream.steps.read(n);
+    scores.finish_mma(products, flags & MASKED, softcap);
+    if (flags & MASKED) hide_keys(scores, rows, stream.step[stage], row, mask);
+    stream.steps.read(n++);
 
+    float highest[2];
+    scores.find_maxima(highest);
     UNROLL
     for (int r = 0; r < 2; r++) {
-      // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
-      const float highest = __fmul_ru(row_maximum(logits, r), factor[r]);
-      top[r] = fmaxf(top[r], highest);
-      const float next = fmaxf(highest, top[r] - P_REACH);
+      top[r] = fmaxf(top[r], highest[r]);
+      const float next = fmaxf(highest[r], top[r] - P_REACH);
       rescale[r] = fast_exp2(anchor[r] - next);
       anchor[r] = next;
-      slope[r] = factor[r] * (8 * ULP);
     }
+    scores.set_anchors(anchor, highest);
+  };
+
+  read_header(0);
+  for (;;) {
+    const int flags = next_flags();
+    run_step(flags);
+    if (flags & ENDS_STREAM) return;
+    // Most steps have no flags, and get a copy of the code without branches, 30 clocks each.
+    if (next_flags()) continue;
+    do run_step(0);
+    while (!next_flags());
   }
 }
 
-// Of 512 registers a lane, each consumer warpgroup takes 232, which it needs not to spill.
-INLINE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-INLINE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// Consumers take the registers that they need not to spill, and the producers share the rest.
+constexpr int CONSUMER_REGISTERS = HALF_SCORES && PADDED <= 128 ? 216 : 232;
+
+template <int THREADS> INLINE void become_producer() {
+  constexpr int WARPGROUPS = THREADS / 128, ALL = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;
+  constexpr int OWN = (ALL - 2 * CONSUMER_REGISTERS) / (WARPGROUPS - 2);
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(OWN));
+}
+
+INLINE void become_consumer() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+}

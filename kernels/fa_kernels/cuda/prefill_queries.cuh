@@ -1,108 +1,85 @@
 // How the producers of a prefill block bring an item's queries to 8 bits.
 //
-// A warp takes 512 channels at a time, as four runs of 128, whatever the head size. A thread ends
-// with 16 neighbouring channels: with (g, t) = (lane / 4, lane % 4), part g of run t.
-//
-// The Hadamard rotation that the prologue gives K has one butterfly for each bit of the channel
-// number. Shuffles would be slow beside the consumers' MMAs, so one small MMA does the bits that
-// lie across lanes. For it, a thread loads channels 16t + 8 * (g % 2) and 64 more of run g / 2.
-//
-// Constants: Model, Code, DIM, ROTATES.
+// Constants: Model, DIM, ROTATES, HALF_SCORES, and those of the headers.
 #pragma once
 
 #include "prefill_stream.cuh"
+#include "rotation.cuh"
 
-constexpr int WARP_QUERIES = 512 / PADDED;
-
-struct QueryPart {
-  Vector<u32, 4> halves[2];
-};
-
-template <class Query> INLINE QueryPart load_query_part(int first_row, Query query) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  QueryPart part = {};
+template <class Query> INLINE Part load_query_part(int first_row, int rows, Query query) {
+  Part part = {};
   UNROLL
   for (int i = 0; i < 2; i++) {
-    const int at = ROTATES ? g / 2 * 128 + 16 * t + g % 2 * 8 + 64 * i : 128 * t + 16 * g + 8 * i;
-    const Model* row = query(first_row + at / PADDED);
-    if (row && at % PADDED < DIM) part.halves[i] = *(const Vector<u32, 4>*)(row + at % PADDED);
+    const int at = ROTATES ? loaded_at(i) : rotated_at() + 8 * i;
+    const Model* row = query(min(first_row + at / PADDED, rows - 1));
+    if (DIM == PADDED || at % PADDED < DIM) {
+      part.halves[i] = *(const Vector<u32, 4>*)(row + at % PADDED);
+    }
   }
   return part;
 }
 
-// Returns the factor that makes the rotation orthonormal.
-INLINE float rotate(const QueryPart& part, float (&x)[16]) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  u32 matrix[4];
+INLINE void unpack(const Part& part, float (&x)[16]) {
+  if constexpr (ROTATES) return rotate<Model>(part, x);
   UNROLL
-  for (int i = 0; i < 4; i++) {
-    float sign = __popc(g & (t + i / 2 * 4) & (PADDED == 64 ? 3 : 7)) % 2 ? -1.0f : 1.0f;
-    if (PADDED == 64 && g / 4 != i / 2) sign = 0.0f;  // a run is two queries
-    matrix[i] = pack2<Model>(sign, i % 2 ? -sign : sign);
+  for (int i = 0; i < 8; i++) {
+    const float2 pair = unpack2<Model>(part.halves[i / 4].at[i % 4]);
+    x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
   }
-  UNROLL
-  for (int i = 0; i < 4; i++) {
-    float y[4] = {};
-    warp_mma<Model>(y, matrix, part.halves[0].at[i], part.halves[1].at[i]);
-    x[2 * i] = y[0], x[2 * i + 8] = y[1], x[2 * i + 1] = y[2], x[2 * i + 9] = y[3];
-  }
-  UNROLL
-  for (int bit = 2; bit < 16; bit *= 2) {
-    UNROLL
-    for (int i = 0; i < 16; i++) {
-      if (i & bit) continue;
-      const float other = x[i + bit];
-      x[i + bit] = x[i] - other;
-      x[i] += other;
-    }
-  }
-  return PADDED == 64 ? 0.125f : 0.08838834764831845f;
 }
 
-INLINE u32 query_codes(const float* x, float inverse) {
-  if constexpr (same<Code, e4m3>) {
-    return pack4_fp8<e4m3>(x[0] * inverse, x[1] * inverse, x[2] * inverse, x[3] * inverse);
-  }
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low byte.
-  const auto code = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, 12582912.0f)); };
-  return __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40),
-                     0x5410);
+// Combines the lanes that hold one row.
+template <class Combine> INLINE float across_query(float x, Combine combine) {
+  x = across_lanes<4, PADDED == 64 ? 16 : 32>(x, combine);
+  return PADDED == 256 ? across_lanes<1, 2>(x, combine) : x;
 }
 
-// Quantizes `rows` queries, by one of WARPS warps. `query(row)` is null past the last, and
-// `given(row)` where there is no static scale. Later rows keep stale codes, which harm no other.
+// The magnitudes of a row, combined in four chains, as a producer warp is bound by latency.
+template <class Combine> INLINE float over_query(const float (&x)[16], Combine combine) {
+  float parts[4];
+  UNROLL
+  for (int i = 0; i < 16; i++)
+    parts[i % 4] = i < 4 ? fabsf(x[i]) : combine(parts[i % 4], fabsf(x[i]));
+  return across_query(combine(combine(parts[0], parts[1]), combine(parts[2], parts[3])), combine);
+}
+
+// A power of two to divide a row's codes by, so that no sum of their products with K's overflows
+// fp16. Rotated channels are all alike in size. Others are not, and small ones need all the room.
+INLINE float headroom(const float (&codes)[16]) {
+  if constexpr (!HALF_SCORES) return 1.0f;
+  if constexpr (ROTATES) return 4.0f * PADDED;
+  const float least = fmaxf(over_query(codes, Sum()) * (1 / 128.0f), 1.0f);
+  return __int_as_float(__float_as_int(least) + 0x7FFFFF & 0x7F800000);
+}
+
+// Quantizes `rows` queries, by one of WARPS warps. `given(row)` is null where there is no static
+// scale. Later rows repeat the last or keep stale codes, which harm no other.
 template <int WARPS, class Query, class Given>
 INLINE void store_queries(Stream& stream, int slot, int warp, int rows, float factor, Query query,
                           Given given) {
-  const int at = threadIdx.x % 4 * 128 + threadIdx.x % 32 / 4 * 16;
-  QueryPart part = load_query_part(warp * WARP_QUERIES, query);
-  for (int first = warp * WARP_QUERIES; first < rows; first += WARPS * WARP_QUERIES) {
-    float x[16], unit = 1.0f;
-    if constexpr (ROTATES) {
-      unit = rotate(part, x);
-    } else {
-      UNROLL
-      for (int i = 0; i < 8; i++) {
-        const float2 pair = unpack2<Model>(part.halves[i / 4].at[i % 4]);
-        x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
-      }
-    }
-    part = load_query_part(first + WARPS * WARP_QUERIES, query);
+  const int at = rotated_at();
+  Part part = load_query_part(warp * PART_ROWS, rows, query);
+  NO_UNROLL
+  for (int first = warp * PART_ROWS; first < rows; first += WARPS * PART_ROWS) {
+    float x[16];
+    unpack(part, x);
+    part = load_query_part(first + WARPS * PART_ROWS, rows, query);
 
-    float amax = 0.0f;
-    UNROLL
-    for (float value : x) amax = max_nan(amax, fabsf(value));
-    amax = across_lanes<4, PADDED == 64 ? 16 : 32>(amax, MaxNan());
-    if (PADDED == 256) amax = across_lanes<1, 2>(amax, MaxNan());
     const int row = first + at / PADDED;
-    constexpr float STEP = same<Code, s8> ? 1 / 127.0f : 1 / 448.0f;
-    const float scale = read_or(given(row), 0, max_nan(amax * STEP, 0x1p-126f));
+    const float fitting = max_nan(over_query(x, MaxNan()) * (1 / LARGEST_CODE), 0x1p-126f);
+    const float scale = read_or(given(row), 0, fitting);
     // The consumers look for the largest score, so the factor has to be positive.
-    const float inverse = __fdividef(1.0f, copysignf(scale, factor));
-    Vector<u32, 4> codes;
-    UNROLL
-    for (int i = 0; i < 4; i++) codes.at[i] = query_codes(x + 4 * i, inverse);
-    *(Vector<u32, 4>*)(stream.q[slot] + swizzled<PADDED, ROWS>(row, at % PADDED / 16)) = codes;
-    if (at % PADDED == 0) stream.item[slot].factor[row] = fabsf(factor * unit * scale);
+    float inverse = __fdividef(1.0f, copysignf(scale, factor));
+    if constexpr (!ROTATES) {  // a static scale saturates, and has to before the headroom is made
+      UNROLL
+      for (float& value : x) value = max_nan(min_nan(value * inverse, 448.0f), -448.0f);
+      inverse = 1.0f;
+    }
+    const float room = headroom(x);
+    *(Vector<u32, 4>*)(stream.q[slot] + swizzled<PADDED, ROWS>(row, at % PADDED / 16)) =
+        sixteen_codes(x, inverse * __int_as_float(0x7F000000 - __float_as_int(room)));
+    if (at % PADDED == 0) {
+      stream.item[slot].factor[row] = fabsf(factor * scale) * (ROTATES ? ROTATION_UNIT : 1) * room;
+    }
   }
 }

@@ -28,6 +28,7 @@ template <class A> constexpr bool same<A, A> = true;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 constexpr float LOG2E = 1.4426950408889634f;

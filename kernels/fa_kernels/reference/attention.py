@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.plan import (
-    P_CODE_BIAS,
     P_REACH,
     P_SHIFT,
     ROTATION_BLOCK,
+    has_half_scores,
     packed_rotation,
     padded_dim,
     prefill_tiling,
@@ -24,12 +24,14 @@ from fa_kernels.reference.quant import saturating_cast
 
 _SCORES_AT_ONCE = 1 << 24
 _TERMS_AT_ONCE = 2048
+_TOP_CODE, _TOP_VALUE = 126, 448.0  # of e4m3
+_MMA_DEPTH = 32
 
 
-def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool = False) -> Tensor:
+def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = False) -> Tensor:
     """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype.
 
-    ``codes_weights``: 8-bit weights are made as by the CUDA kernel, not by rounding exponentials.
+    ``like_cuda``: scores and 8-bit weights are made as by the CUDA prefill kernel.
     """
     wide = torch.promote_types(call.dtype, torch.float32)
     used = used_keys(inputs, call.causal)
@@ -52,7 +54,10 @@ def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool 
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
     chunks = []
     for queries in (slice(start, start + step) for start in range(0, q_len, step)):
-        scores = grouped_matmul(q[:, :, queries], k.mT)
+        if like_cuda and has_half_scores(call):
+            scores = _half_scores(q[:, :, queries], k, tile)
+        else:
+            scores = grouped_matmul(q[:, :, queries], k.mT)
         scores = (scores if shift is None else scores + shift[:, :, queries]) * call.scale
         if call.softcap:
             scores = call.softcap * torch.tanh(scores / call.softcap)
@@ -62,12 +67,12 @@ def attention(call: AttentionCall, inputs: AttentionInputs, codes_weights: bool 
         row_max = scores.amax(-1, keepdim=True)
         row_max = row_max.where(row_max != -math.inf, 0)
         weights = (scores - row_max).exp()
-        if codes_weights:
+        if like_cuda:
             weights = coded_weights(weights, tile)
         total = weights.sum(-1, keepdim=True)
         if inputs.sinks is not None:
             total = total + (inputs.sinks[:, None, None] - row_max).exp()
-        if call.quantizes_values and not codes_weights:
+        if call.quantizes_values and not like_cuda:
             weights = _rounded_weights(weights, tile)
         chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
     return torch.cat(chunks, 2).to(call.dtype)
@@ -119,20 +124,42 @@ def _rounded_keys(k: Tensor, used: Tensor, tile: int, call: AttentionCall) -> Te
 
 
 def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:
-    """The weights as tiles, and the scale of each."""
+    """The weights as tiles, and the largest of each."""
     tiles = F.pad(weights, (0, -weights.shape[-1] % tile)).unflatten(-1, (-1, tile))
-    return tiles, tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH) * 2.0**-P_SHIFT
+    return tiles, tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH)
 
 
 def _rounded_weights(weights: Tensor, tile: int) -> Tensor:
-    tiles, scale = _by_tile(weights, tile)
+    tiles, largest = _by_tile(weights, tile)
+    scale = largest * 2.0**-P_SHIFT
     codes = saturating_cast(tiles / scale, torch.float8_e4m3fn)
     return (codes.to(weights.dtype) * scale).flatten(-2)[..., : weights.shape[-1]]
 
 
 def coded_weights(weights: Tensor, tile: int) -> Tensor:
-    """Takes each weight's e4m3 code from its logarithm, as cuda/prefill_consumer.cuh explains."""
-    tiles, scale = _by_tile(weights, tile)
-    bits = (8 * (tiles / scale).log2() + (56 - P_CODE_BIAS)).round().clamp_min(0).nan_to_num(127)
+    """Takes each weight's e4m3 code from its logarithm, as cuda/prefill_scores.cuh explains."""
+    tiles, largest = _by_tile(weights, tile)
+    bits = (8 * (tiles / largest).log2() + _TOP_CODE).round().clamp_min(0).nan_to_num(127)
     codes = bits.to(torch.uint8).view(torch.float8_e4m3fn)
-    return (codes.to(weights.dtype) * scale).flatten(-2)[..., : weights.shape[-1]]
+    return (codes.to(weights.dtype) / _TOP_VALUE * largest).flatten(-2)[..., : weights.shape[-1]]
+
+
+def half_sums(q: Tensor, k: Tensor, headroom: Tensor | int) -> Tensor:
+    """``q @ k.mT`` for e4m3 codes, added up in fp16. ``headroom`` prevents an overflow."""
+    q = (q / headroom).to(torch.float8_e4m3fn).to(q.dtype)
+    sums = q.new_zeros(())
+    for a, b in zip(q.split(_MMA_DEPTH, 3), k.split(_MMA_DEPTH, 3), strict=True):
+        sums = (sums + grouped_matmul(a, b.mT)).half().to(q.dtype)
+    return sums * headroom
+
+
+def row_scales(x: Tensor) -> Tensor:
+    """Those that `rounded` gave the rows of e4m3 ``x``."""
+    return (x.nan_to_num(0).abs().amax(-1, keepdim=True) / _TOP_VALUE).clamp_min(2.0**-126)
+
+
+def _half_scores(q: Tensor, k: Tensor, tile: int) -> Tensor:
+    q_scale, k_scale = row_scales(q), _by_tile(row_scales(k).mT, tile)[0].amax(-1)
+    k_scale = k_scale.repeat_interleave(tile, -1)[..., : k.shape[2]]
+    sums = half_sums(q / q_scale, k / k_scale.mT, 4 * q.shape[-1])
+    return sums * q_scale * k_scale.repeat_interleave(q.shape[1] // k.shape[1], 1)

@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.call import AttentionCall, PagedInputs
-from fa_kernels.reference.attention import coded_weights, grouped_matmul, rounded
+from fa_kernels.plan import has_half_scores
+from fa_kernels.reference.attention import (
+    coded_weights,
+    grouped_matmul,
+    half_sums,
+    rounded,
+    row_scales,
+)
 from fa_kernels.reference.quant import saturating_cast
 
 _QUERIES_AT_ONCE = 256
@@ -22,9 +29,7 @@ def _by_head(scale: Tensor | None) -> Tensor | float:
     return 1.0 if scale is None else scale.float().reshape(-1, 1, 1)
 
 
-def paged_attention(
-    call: AttentionCall, inputs: PagedInputs, codes_weights: bool = False
-) -> Tensor:
+def paged_attention(call: AttentionCall, inputs: PagedInputs, like_cuda: bool = False) -> Tensor:
     assert call.kv_len is not None
     tokens = inputs.q.shape[0]
     q = inputs.q.transpose(0, 1).float()
@@ -43,7 +48,7 @@ def paged_attention(
         for start in range(begin, end, _QUERIES_AT_ONCE):
             stop = min(start + _QUERIES_AT_ONCE, end)
             positions = range(lengths[sequence] - end + start, lengths[sequence] - end + stop)
-            rows = _attend(call, inputs, q[:, start:stop], sequence, positions, codes_weights)
+            rows = _attend(call, inputs, q[:, start:stop], sequence, positions, like_cuda)
             out[start:stop] = rows.transpose(0, 1)
     return out
 
@@ -54,7 +59,7 @@ def _attend(
     q: Tensor,
     sequence: int,
     positions: range,
-    codes_weights: bool,
+    like_cuda: bool,
 ) -> Tensor:
     """``[heads, queries, value_dim]`` for the queries at these positions of one sequence."""
     assert call.paging is not None
@@ -65,13 +70,20 @@ def _attend(
     exists = (pages >= 0) & (pages < inputs.k_cache.shape[0])
     keys, pages = keys[exists], pages[exists]
     k, v = (
-        cache[pages, :, keys % page_size].float().transpose(0, 1) * _by_head(scale)
-        for cache, scale in ((inputs.k_cache, inputs.k_scale), (inputs.v_cache, inputs.v_scale))
+        cache[pages, :, keys % page_size].float().transpose(0, 1)
+        for cache in (inputs.k_cache, inputs.v_cache)
     )
     if len(keys) == 0:
         return q.new_zeros((*q.shape[:2], call.value_dim))
 
-    logits = grouped_matmul(q[None], k.mT[None])[0] * call.scale
+    k_scale, v = _by_head(inputs.k_scale), v * _by_head(inputs.v_scale)
+    if like_cuda and has_half_scores(call):
+        q_scale = row_scales(q) if inputs.q_scale is None else _by_head(inputs.q_scale)
+        headroom = ((q / q_scale).abs().sum(-1, True) / 128).clamp_min(1).log2().ceil().exp2()
+        scores = half_sums((q / q_scale)[None], k[None], headroom)[0] * q_scale
+        logits = (scores.reshape(len(k), -1, len(keys)) * k_scale).view_as(scores) * call.scale
+    else:
+        logits = grouped_matmul(q[None], (k * k_scale).mT[None])[0] * call.scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     distance = torch.arange(positions.start, positions.stop, device=q.device)[:, None] - keys
@@ -80,7 +92,7 @@ def _attend(
     logits = torch.cat([logits, logits.new_zeros((*logits.shape[:2], 1)) + sinks], -1)
     weights = logits.softmax(-1).where(logits.amax(-1, keepdim=True) != -math.inf, 0)
     weights, sunk = weights[..., :-1], weights[..., -1:]
-    if codes_weights:
+    if like_cuda:
         weights = coded_weights(F.pad(weights, (first % _CUDA_TILE, 0)), _CUDA_TILE)
         weights = weights[..., first % _CUDA_TILE :]
         weights = weights / (weights.sum(-1, keepdim=True) + sunk).clamp_min(2.0**-126)

@@ -1,4 +1,4 @@
-"""Brings Q, K and V to 8 bits for the attention kernels.
+"""Brings Q, K and V to 8 bits for the Triton attention kernels.
 
 Layouts, all dense, with lengths padded to whole tiles and head sizes to a power of two:
 
@@ -7,9 +7,6 @@ Layouts, all dense, with lengths padded to whole tiles and head sizes to a power
   if that leaves softmax as it is, which spends the 8 bits on what differs between keys.
 - V: ``[batch, kv_heads, tiles, dim, keys of a tile]``, one scale a channel. An 8-bit MMA wants
   the summed index innermost, and `mma_key_order` saves the shuffles between the two MMAs.
-
-For the CUDA kernel, which quantizes Q itself, the tiles are swizzled as cuda/hopper.cuh says, and
-V's channels are in the order of cuda/prefill_stream.cuh.
 
 Q and K are both multiplied by a Hadamard matrix, which keeps q . k and spreads outlier channels.
 Keys that no query sees become zeros, and count towards no mean or scale.
@@ -30,9 +27,9 @@ from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
 from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.attention_steps import key_is_used
+from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
 
 ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
-_STAT_CHUNKS = 16
 
 
 class Quantized(NamedTuple):
@@ -150,9 +147,10 @@ def query_kernel(
 def statistics_kernel(
     k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, stats, key_limit, chunks,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """For one chunk of one head's keys: the sum of K, the amax of V, and the count."""
+    wait_for_earlier_kernels(OVERLAPS)
     program = tl.program_id(0).to(tl.int64)
     batch, head = program // chunks // KV_HEADS, program // chunks % KV_HEADS
     first, end = _key_span(span, span_strides, batch, key_limit)
@@ -179,24 +177,13 @@ def statistics_kernel(
 
 
 @triton.jit
-def _store_tile(codes, x, rows, SWIZZLED: tl.constexpr):
-    """Stores each row of 8-bit ``x`` as the row of the tile that ``rows`` names."""
-    ROWS: tl.constexpr = x.shape[0]
-    WIDTH: tl.constexpr = x.shape[1]
-    rows, chunks = rows[:, None], tl.arange(0, WIDTH // 16)[None, :]
-    if not SWIZZLED:
-        starts = rows * (WIDTH // 16) + chunks
-    elif WIDTH == 64:
-        starts = rows * 4 + (chunks ^ (rows // 2 % 4))
-    else:
-        starts = chunks // 8 * (ROWS * 8) + rows * 8 + ((chunks % 8) ^ (rows % 8))
-    offsets = starts[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
-    tl.store(codes + offsets, tl.reshape(x, (ROWS, WIDTH // 16, 16)))
+def _store_tile(codes, x):
+    rows, columns = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    tl.store(codes + rows * x.shape[1] + columns, x)
 
 
 @triton.jit
-def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot, SWIZZLED: tl.constexpr):
-    KEYS: tl.constexpr = x.shape[0]
+def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
     PADDED: tl.constexpr = x.shape[1]
     DTYPE: tl.constexpr = codes.dtype.element_ty
     channels = tl.arange(0, PADDED)[None, :]
@@ -205,22 +192,20 @@ def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot, SWIZZLE
     x = tl.where(used[:, None], x.to(tl.float32) - mean[None, :], 0.0)
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
     scale = _scale_for(tl.max(tl.abs(finite_or_zero(x))), DTYPE)
-    _store_tile(codes, _codes(x, scale, DTYPE), tl.arange(0, KEYS), SWIZZLED)
+    _store_tile(codes, _codes(x, scale, DTYPE))
     if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it
     tl.store(scale_slot, scale)
 
 
 @triton.jit
-def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales, SWIZZLED: tl.constexpr):
+def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales):
     channels = tl.arange(0, x.shape[1])
     amax = tl.max(tl.load(maxima + channels[None, :], mask=has_chunk, other=0.0), 0)
     scale = _scale_for(amax, tl.float8e4nv)
     tl.store(scales + channels, scale, mask=writes_scales)
     x8 = _codes(x.to(tl.float32), scale[None, :], tl.float8e4nv)
-    if SWIZZLED:
-        channels = channels // 16 * 16 + channels % 2 * 8 + channels % 16 // 2
-    _store_tile(codes, mma_key_order(tl.trans(x8)), channels, SWIZZLED)
+    _store_tile(codes, mma_key_order(tl.trans(x8)))
 
 
 @triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks", "tiles"])
@@ -228,10 +213,11 @@ def key_value_kernel(
     k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, stats, key_limit, chunks,
     k_codes, k_scales, v_codes, v_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, SWIZZLED: tl.constexpr,
-    CENTRES: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, CENTRES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One tile of K, or in the grid's second row one of V."""
+    wait_for_earlier_kernels(OVERLAPS)
     program = tl.program_id(0).to(tl.int64)
     flat_head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     batch, head = flat_head // KV_HEADS, flat_head % KV_HEADS
@@ -248,7 +234,7 @@ def key_value_kernel(
             _store_key_tile(
                 load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED), used,
                 parts, parts + PADDED + V_PADDED, chunk < (chunks if CENTRES else 0),
-                k_codes + program * (KEYS * PADDED), k_scales + program, SWIZZLED,
+                k_codes + program * (KEYS * PADDED), k_scales + program,
             )  # fmt: skip
         elif v is not None:
             v_head = v + batch * v_strides[0] + head * v_strides[1]
@@ -256,7 +242,6 @@ def key_value_kernel(
                 load_rows(v_head, v_strides[2], tile * KEYS, used, V_DIM, V_PADDED),
                 parts + PADDED, chunk < chunks,
                 v_codes + program * (KEYS * V_PADDED), v_scales + flat_head * V_PADDED, tile == 0,
-                SWIZZLED,
             )  # fmt: skip
 
 
@@ -278,7 +263,7 @@ def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantize
 
 
 def quantize_keys_and_values(
-    call: AttentionCall, inputs: AttentionInputs, swizzled: bool = False
+    call: AttentionCall, inputs: AttentionInputs
 ) -> tuple[Quantized, Quantized | None]:
     """V stays as it is, and None is returned for it, unless ``call.quantizes_values``."""
     k, v = inputs.k, inputs.v if call.quantizes_values else None
@@ -286,7 +271,7 @@ def quantize_keys_and_values(
     keys = prefill_tiling(call).keys
     tiles = ceil_div(kv_len, keys)
     padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
-    chunks = min(tiles, _STAT_CHUNKS)
+    chunks = plan.statistics_chunks(call)
     stats = k.new_empty((batch, kv_heads, chunks, padded + v_padded + 16), dtype=torch.float32)
     source = (
         k, broadcast_strides(k, 4)[:3], v, broadcast_strides(v, 4)[:3],
@@ -296,7 +281,7 @@ def quantize_keys_and_values(
     )  # fmt: skip
     shape = {
         "KV_HEADS": kv_heads, "DIM": call.head_dim, "PADDED": padded, "V_DIM": call.value_dim,
-        "V_PADDED": v_padded,
+        "V_PADDED": v_padded, **overlapping(k),
     }  # fmt: skip
     launch(
         statistics_kernel,
@@ -324,8 +309,7 @@ def quantize_keys_and_values(
         *(v8 or (None, None)),
         tiles,
         KEYS=keys,
-        CHUNKS=_STAT_CHUNKS,
-        SWIZZLED=swizzled,
+        CHUNKS=plan.MOST_STATISTICS_CHUNKS,
         CENTRES=call.centres_keys,
         num_warps=4 if max(padded, v_padded) <= 128 else 8,
         **shape,

@@ -1,0 +1,215 @@
+// A consumer's share of Q x K for one tile of keys, and how it becomes the tile's 8-bit weights.
+//
+// A weight is never computed as a float. An e4m3 code is close to 8 * log2(value) + 56, so a
+// multiply-add and a rounding turn a score into its weight's code. That is off by up to 3%,
+// which is less than the rounding to e4m3 itself, and the total is that of the codes' values.
+//
+// A thread is (g, t) = (lane / 4, lane % 4). It holds rows g and g + 8 of its warp's 16, and
+// columns 2t and 2t + 1 of each 8: score i lies in row i / 2 % 2 and column i / 4 * 8 + i % 2.
+//
+// Constants: Code, HALF_SCORES, SOFTCAP.
+#pragma once
+
+#include "prefill_stream.cuh"
+
+// A tile's largest weight. The logarithm's error at this code is its mean error over all codes, so
+// the largest weight is exact and the others have no bias.
+constexpr float TOP_WEIGHT = 448.0f, TOP_CODE = 126.0f;
+constexpr float ULP = 0x1p-24f;  // fp16 rounds a multiple of this to an integer in its low byte
+
+// Combines the four threads of a row. Three shuffles at once take less time than two in turn.
+template <class T, class Combine> INLINE T across_row(T own, Combine combine) {
+  T all = own;
+  UNROLL
+  for (int lane = 1; lane < 4; lane++) all = combine(all, __shfl_xor_sync(ALL_LANES, own, lane));
+  return all;
+}
+
+struct MaxHalves {
+  INLINE u32 operator()(u32 a, u32 b) const {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+};
+
+// One half of a word, twice. Spelled so, it costs no instruction.
+INLINE u32 both_halves(u32 word, bool high) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[high]));
+  return word;
+}
+
+template <bool CONDITION, class A, class B> struct Either {
+  using type = A;
+};
+template <class A, class B> struct Either<false, A, B> {
+  using type = B;
+};
+
+// In 32 bits. Both kinds of scores have the same methods, which a step calls in this order.
+struct FullScores {
+  using Products = Either<same<Code, s8>, int, float>::type[64];
+  float logits[64] = {}, factor[2], slope[2] = {}, offset[2] = {};
+
+  // `slot` holds the queries from now on.
+  INLINE void start_item(const u8* slot) {}
+
+  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
+    const u32 q = shared_address(slot) + warpgroup * 64 * min(PADDED, 128);
+    UNROLL
+    for (int i = 0; i < PADDED; i += 32) {
+      mma(products, descriptor<PADDED, ROWS>(q, i),
+          descriptor<PADDED, KEYS>(shared_address(keys), i), i > 0);
+    }
+  }
+
+  // From a score to a logit in log2 units, for each row.
+  INLINE void set_factors(float first, float second) {
+    factor[0] = first, factor[1] = second;
+    pin(factor);
+  }
+
+  INLINE void finish_mma(Products& products, bool is_masked, float softcap) {
+    pin(products);
+    UNROLL
+    for (int i = 0; i < 64; i++) logits[i] = float(products[i]);
+    if (!SOFTCAP && !is_masked) return;
+    UNROLL
+    for (int i = 0; i < 64; i++) {
+      logits[i] *= factor[i / 2 % 2];
+      if (SOFTCAP) logits[i] = soft_capped(logits[i], softcap);
+    }
+    factor[0] = factor[1] = 1.0f;
+  }
+
+  INLINE void hide(int i, bool sees_first, bool sees_second) {
+    logits[i] = sees_first ? logits[i] : -INFINITY;
+    logits[i + 1] = sees_second ? logits[i + 1] : -INFINITY;
+  }
+
+  // The largest logit of each row.
+  INLINE void find_maxima(float (&highest)[2]) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      float even = logits[2 * r], odd = logits[2 * r + 1];
+      UNROLL
+      for (int i = 4 + 2 * r; i < 64; i += 4) {
+        even = fmaxf(even, logits[i]), odd = fmaxf(odd, logits[i + 1]);
+      }
+      // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
+      highest[r] = __fmul_ru(across_row(fmaxf(even, odd), Max()), factor[r]);
+    }
+  }
+
+  // The logit `anchor` gets TOP_CODE. It is the row's `highest`, unless the tile does not matter.
+  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      slope[r] = factor[r] * (8 * ULP);
+      offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
+    }
+  }
+
+  // Word i of an MMA's A operand.
+  INLINE u32 weights(int i) const {
+    const float* x = logits + i / 2 * 8 + i % 2 * 2;
+    const auto code = [&](int j) { return fmaf(x[j], slope[i % 2], offset[i % 2]); };
+    u32 even, odd;
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(code(4)), "f"(code(0)));
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(code(5)), "f"(code(1)));
+    return __byte_perm(even, odd, 0x6240);
+  }
+
+  // Keeps the compiler from making the next weights before it has started an MMA on the last.
+  INLINE void hold_weights(bool always) { keep_order(always), pin(offset); }
+};
+
+// In fp16, two to a register, which saves a third of the arithmetic and makes room for the queries.
+// Rounding them costs a tenth as much as rounding Q and K to e4m3 has, or less.
+//
+// A code is (score * unit + offset) * slope + TOP_CODE, in ULPs. One factor would not fit fp16, and
+// `unit` is a power of two, so that the difference from the row's maximum is exact.
+struct HalfScores {
+  using Products = u32[32];
+  u32 pairs[32] = {}, queries[PADDED / 8] = {};
+  u32 units = 0, slopes = 0, offsets = 0;  // a half for each row
+  float factor[2], unit[2], offset[2];
+
+  INLINE void start_item(const u8* slot) {
+    const int row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 16;
+    UNROLL
+    for (int i = 0; i < PADDED / 32; i++) {
+      load_matrices(queries + 4 * i,
+                    slot + swizzled<PADDED, ROWS>(row, 2 * i + threadIdx.x % 32 / 16));
+    }
+  }
+
+  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
+    UNROLL
+    for (int i = 0; i < PADDED; i += 32) {
+      mma(products, queries + i / 8, descriptor<PADDED, KEYS>(shared_address(keys), i), i > 0);
+    }
+  }
+
+  INLINE void set_factors(float first, float second) {
+    float slope[2];
+    factor[0] = first, factor[1] = second;
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      // Below these bounds all weights are alike, and above them only the largest is left.
+      const float step = min_nan(max_nan(factor[r] * 0x1p-7f, 0x1p-34f), 0x1p29f);
+      const int power = min(max(__float_as_int(step) & 0x7F800000, 0x33800000), 0x3F800000);
+      unit[r] = __int_as_float(power);                       // from 2^-24 to 1
+      slope[r] = step * __int_as_float(0x78000000 - power);  // step / unit * 2^-14
+    }
+    units = pack2<f16>(unit[0], unit[1]), slopes = pack2<f16>(slope[0], slope[1]);
+    pin(factor), pin(unit);
+  }
+
+  INLINE void finish_mma(Products& products, bool, float) {
+    pin(products);
+    UNROLL
+    for (int i = 0; i < 32; i++) pairs[i] = products[i];
+  }
+
+  INLINE void hide(int i, bool sees_first, bool sees_second) {
+    constexpr u32 HIDDEN = 0xFC00;  // minus infinity
+    if (!sees_first) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x3254);
+    if (!sees_second) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x5410);
+  }
+
+  INLINE void find_maxima(float (&highest)[2]) {
+    u32 best[4] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    UNROLL
+    for (int i = 4; i < 32; i++) best[i % 4] = MaxHalves()(best[i % 4], pairs[i]);
+    const u32 first = MaxHalves()(best[0], best[2]), second = MaxHalves()(best[1], best[3]);
+    const u32 own =
+        MaxHalves()(__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632));
+    const float2 both = unpack2<f16>(across_row(own, MaxHalves()));
+    highest[0] = both.x * factor[0], highest[1] = both.y * factor[1];
+    offset[0] = -both.x * unit[0], offset[1] = -both.y * unit[1];
+  }
+
+  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
+    const auto kept = [&](int r) { return highest[r] >= anchor[r] ? offset[r] : -INFINITY; };
+    offsets = pack2<f16>(kept(0), kept(1));
+  }
+
+  INLINE u32 weights(int i) const {
+    const auto own = [&](u32 halves) { return both_halves(halves, i % 2); };
+    u32 codes[2];
+    UNROLL
+    for (int j = 0; j < 2; j++) {
+      asm("fma.rn.f16x2 %0, %1, %2, %3; fma.rn.relu.f16x2 %0, %0, %4, %5;"
+          : "=&r"(codes[j])
+          : "r"(pairs[i / 2 * 4 + i % 2 + 2 * j]), "r"(own(units)), "r"(own(offsets)),
+            "r"(own(slopes)), "r"(u32(TOP_CODE) * 0x10001));
+    }
+    return __byte_perm(codes[0], codes[1], 0x6420);
+  }
+
+  INLINE void hold_weights(bool) {}  // these are made so fast that it would not pay
+};
+
+using Scores = Either<HALF_SCORES, HalfScores, FullScores>::type;

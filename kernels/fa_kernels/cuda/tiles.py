@@ -1,0 +1,73 @@
+"""Launches tiles.cu: dense K and V, in 8 bits, as prefill.cu reads them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_kernels.call import AttentionCall, AttentionInputs
+from fa_kernels.cuda.launch import launch
+from fa_kernels.plan import MOST_STATISTICS_CHUNKS, ceil_div, padded_dim, statistics_chunks
+from fa_kernels.triton.arguments import broadcast_strides
+
+_KEYS, _THREADS = 128, 256
+
+
+class Tiles(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_scales: Tensor
+    v_scales: Tensor
+
+
+def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
+    """K and V are `vectorizable`."""
+    k, v = inputs.k, inputs.v
+    batch, kv_heads, kv_len, _ = k.shape
+    heads, tiles, chunks = batch * kv_heads, ceil_div(kv_len, _KEYS), statistics_chunks(call)
+    padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
+    statistics = k.new_empty((heads, chunks, padded + v_padded + 1), dtype=torch.float32)
+    result = Tiles(
+        k.new_empty((heads, tiles, _KEYS, padded), dtype=call.query_dtype),
+        k.new_empty((heads, tiles, v_padded, _KEYS), dtype=torch.float8_e4m3fn),
+        k.new_empty((heads, tiles), dtype=torch.float32),
+        k.new_empty((heads, v_padded), dtype=torch.float32),
+    )
+    constants: dict[str, Any] = {
+        "Model": call.dtype,
+        "Code": call.query_dtype,
+        "KV_HEADS": kv_heads,
+        "DIM": call.head_dim,
+        "V_DIM": call.value_dim,
+        "PADDED": padded,
+        "V_PADDED": v_padded,
+        "CENTRES": call.centres_keys,
+        "MOST_CHUNKS": MOST_STATISTICS_CHUNKS,
+    }
+    for finds_statistics, per_head in ((True, chunks), (False, tiles)):
+        launch(
+            "tiles",
+            constants | {"FINDS_STATISTICS": finds_statistics},
+            2 * heads * per_head,
+            _THREADS,
+            overlaps=True,
+            k=k,
+            v=v,
+            span=inputs.span,
+            seen=inputs.seen,
+            statistics=statistics,
+            k_codes=result.k,
+            v_codes=result.v,
+            k_scales=result.k_scales,
+            v_scales=result.v_scales,
+            k_strides=broadcast_strides(k, 4)[:3],
+            v_strides=broadcast_strides(v, 4)[:3],
+            span_strides=broadcast_strides(inputs.span, 2),
+            seen_stride=broadcast_strides(inputs.seen, 2)[0],
+            key_limit=min(inputs.q.shape[2], kv_len) if call.causal else kv_len,
+            chunks=chunks,
+            tiles=tiles,
+        )
+    return result
