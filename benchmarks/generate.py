@@ -3,8 +3,8 @@
     python benchmarks/generate.py [--layers 32] [--batch 16] [--prompt 4096] [--new 128]
 
 Both sides compile prefill, and decode under CUDA graphs. Stock Inductor has a StaticCache, and
-fa_fused an FP8Cache. Weights are random. Compile caches start empty. The logits of one
-sequence's last step are checked against the eager model's, with no cache, on the same tokens.
+fa_fused an FP8Cache. Weights are random. Compile caches start empty. The logits of all
+steps of one sequence are checked against the eager model's, with no cache, on the same tokens.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import harness
 from fa_fused.scaled_linear import ScaledLinear
 
 # Rounding differences grow through 32 random FP8 layers. Unrelated logits give 1.4.
+# Single steps scatter on both sides of the limit, so it applies to all of them together.
 ERROR_LIMIT = 0.6
 
 
@@ -65,8 +66,9 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         cache.reset()
         logged = {"output_logits": True, "return_dict_in_generate": True}
         found = model.generate(prompt, past_key_values=cache, max_new_tokens=options.new, **logged)
-        eager = type(model).forward(model, found.sequences[-1:, :-1], logits_to_keep=1).logits
-        return harness.checked_error(name, found.logits[-1][-1], eager[0, 0], ERROR_LIMIT)
+        tokens, logits = found.sequences[-1:, :-1], torch.stack(found.logits, 1)[-1:]
+        eager = type(model).forward(model, tokens, logits_to_keep=options.new).logits
+        return harness.checked_error(name, logits, eager, ERROR_LIMIT)
 
     first_call = seconds(4)
     harness.wait_for_all()
