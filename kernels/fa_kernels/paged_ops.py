@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from fa_kernels import rehearsal
-from fa_kernels.backends import backend_for
 from fa_kernels.call import AttentionCall, PagedInputs, Paging, empty_paged_outputs
 from fa_kernels.library import define
 from fa_kernels.log import warn_once
 from fa_kernels.replay import replayed
 from fa_kernels.running import run_on
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.selection import Policy, Route, select
+from fa_kernels.selection import Policy, Route, backend_for_sizes, select
 from fa_kernels.target import NAMED_TARGETS, Target, target_of
 
 _TENSORS = (
@@ -117,11 +116,8 @@ def _run(
     call = describe_paged(inputs, target, scale, window, softcap, query_dtype, quant)
     if inputs.q.numel() == 0 or inputs.block_tables.numel() == 0 or call.beyond_limits():
         backend = "reference"
-    elif backend != "triton" and not emulate:
-        picked = backend_for(backend, call)
-        # A graph is not guarded on all that a support check reads, such as a symbolic batch.
-        if picked.unsupported(call) or (by_size and picked.unprofitable(call)):
-            backend = "triton"
+    elif not emulate:
+        backend = backend_for_sizes(backend, call, must_profit=by_size)
     if rehearsed := rehearsal.current.get():
         seen = rehearsal.Attention("reference" if emulate else backend, call, inputs)
         rehearsed.note(inputs, seen.backend, call.resized(None, None, kv_len=None), call=seen)

@@ -63,7 +63,14 @@ def route_for_sizes(backend: str, call: AttentionCall, by_size: bool) -> tuple[s
             return route.backend, route.call
     if call.is_decode and call.query_dtype == torch.int8:
         call = dataclasses.replace(call, query_dtype=_QUERY_DTYPES["fp8"])
-    return "triton" if backend_for(backend, call).unsupported(call) else backend, call
+    return backend_for_sizes(backend, call), call
+
+
+def backend_for_sizes(backend: str, call: AttentionCall, must_profit: bool = False) -> str:
+    """A graph is not guarded on all that a support check reads, and ``triton`` serves any size."""
+    picked = backend_for(backend, call)
+    gives_way = picked.unsupported(call) or (must_profit and picked.unprofitable(call))
+    return "triton" if gives_way else backend
 
 
 def _select_among(

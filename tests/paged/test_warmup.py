@@ -10,9 +10,11 @@ import triton
 
 import fa_fused
 from fa_kernels import compiles, paged_ops, replay
+from fa_kernels.backends import BACKENDS
 from fa_kernels.call import PagedInputs
 from fa_kernels.cuda import decode as cuda_decode
 from fa_kernels.cuda import paged as cuda_paged
+from fa_kernels.selection import backend_for_sizes
 from fa_kernels.target import NAMED_TARGETS
 from fa_kernels.triton import merge, paged, quant
 from support.paging import E4M3, running_count
@@ -92,9 +94,7 @@ def test_the_planner_reaches_nothing_else(layer):
     for batch, tokens, width in itertools.chain(decodes, prompts):
         q_len = None if tokens else 1
         sized = call.resized(batch, tokens or batch, kv_len=64 * width, q_len=q_len)
-        backend = paged_ops.backend_for(layer.get("backend", "cuda"), sized)
-        if backend.unprofitable(sized):
-            backend = paged_ops.backend_for("triton", sized)
+        backend = BACKENDS[backend_for_sizes(layer.get("backend", "cuda"), sized, must_profit=True)]
         plan = backend.paged_plan(sized)
         if (key := (backend, q_len, plan.tiling, plan.splits, batch == 1, tokens == 1)) not in seen:
             seen.add(key)
