@@ -20,13 +20,16 @@ P_REACH = 48.0
 
 SHORT_QUERY_ROWS = 32  # up to this many (token, head) pairs a sequence, tiles of 16 waste least
 
-HOPPER_ROWS = 128  # of a work item of the CUDA prefill kernels
+HOPPER_ROWS, HOPPER_KEYS = 128, 128  # of a work item of the CUDA prefill kernels, and of its steps
+MOST_SORTED_ROW_TILES = 1024  # of CUDA paged prefill; more share out evenly enough as they come
 MOST_STATISTICS_CHUNKS = 16  # each tile of keys combines them anew
 
 _L2_SECTION_BYTES = 24 << 20
 _LEAST_SPLIT_KEYS = 128
 _MOST_SPLIT_KEYS = 16384
 _MOST_SPLITS = 128
+_LEAST_GATHERING_ROWS = 16384  # (token, head) pairs of one KV head that can see the same key
+_SLOT_HEADER_BYTES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,6 @@ _HOPPER_PREFILL = {
 }
 # Up to head size 128, and above it. Not tuned: these fit 99 KiB of shared memory.
 _PORTABLE_PREFILL = (Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 1))
-_HOPPER_PAGED_PREFILL = Tiling(HOPPER_ROWS, 128, 16, 4)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -113,6 +115,49 @@ def has_half_scores(call: AttentionCall) -> bool:
     return call.query_dtype == torch.float8_e4m3fn and call.softcap is None
 
 
+def cuda_prefill_tiling(call: AttentionCall) -> Tiling:
+    """Over a paged cache, fp16 scores spare the registers for a fourth warpgroup."""
+    warps = 16 if call.paging and has_half_scores(call) else 12
+    return Tiling(HOPPER_ROWS, HOPPER_KEYS, warps, 3 if padded_dim(call.head_dim) > 128 else 4)
+
+
+def can_gather(call: AttentionCall) -> bool:
+    """With a soft cap, the consumers are too slow to feel how paged keys reach them."""
+    return call.q_len is None and has_half_scores(call)
+
+
+def least_gathering_tokens(call: AttentionCall) -> int:
+    return ceil_div(_LEAST_GATHERING_ROWS, call.group)
+
+
+def least_slots() -> int:
+    """For which one sequence is gathered. That is less, as the launch is already paid for."""
+    return _LEAST_GATHERING_ROWS // HOPPER_ROWS // 2
+
+
+def gathered_shape(call: AttentionCall) -> tuple[int, int]:
+    """The slots of paged_items.cuh, and the bytes of each. A short call gets none."""
+    assert call.paging and call.paging.tokens
+    readers = min(call.paging.tokens, _reach(call, 0))
+    pays = can_gather(call) and readers >= least_gathering_tokens(call)
+    row_tiles = call.paging.tokens * call.group // HOPPER_ROWS if pays else 0
+    return row_tiles * call.kv_heads, 2 * call.head_dim * HOPPER_KEYS + _SLOT_HEADER_BYTES
+
+
+def least_sorting_tokens(call: AttentionCall) -> int:
+    """With these, some block of CUDA paged prefill gets more than one item."""
+    return ceil_div(_target(call).multiprocessors * HOPPER_ROWS, call.heads)
+
+
+def sorts_row_tiles(call: AttentionCall) -> bool:
+    """One sequence is in order already. Several are mixed by it, so their keys should fit L2."""
+    assert call.batch is not None and call.paging and call.paging.tokens
+    row_tiles = paged_row_tiles(call, HOPPER_ROWS)
+    is_shared_out = row_tiles * call.kv_heads > _target(call).multiprocessors
+    fits = call.paging.tokens * call.kv_heads * 2 * call.head_dim <= 2 * _L2_SECTION_BYTES
+    return call.batch > 1 and is_shared_out and fits and row_tiles <= MOST_SORTED_ROW_TILES
+
+
 def statistics_chunks(call: AttentionCall) -> int:
     """In how many pieces the mean of a head's K and the amax of its V are found."""
     assert call.batch is not None and call.kv_len is not None
@@ -148,7 +193,7 @@ def paged_tilings(call: AttentionCall) -> list[Tiling]:
 def cuda_plan(call: AttentionCall) -> DecodePlan:
     """For an FP8 cache. Larger blocks leave less to merge, but fill the GPU less evenly."""
     if call.q_len is None:
-        return DecodePlan(_HOPPER_PAGED_PREFILL, paged_row_tiles(call, HOPPER_ROWS), 1)
+        return DecodePlan(cuda_prefill_tiling(call), paged_row_tiles(call, HOPPER_ROWS), 1)
     small, medium, large = cuda_decode_plans(call)
     processors = _target(call).multiprocessors
 
@@ -163,7 +208,7 @@ def cuda_plan(call: AttentionCall) -> DecodePlan:
 
 def cuda_tilings(call: AttentionCall) -> list[Tiling]:
     if call.q_len is None:
-        return [_HOPPER_PAGED_PREFILL]
+        return [cuda_prefill_tiling(call)]
     rows = 16 if call.group > 8 and not call.is_wide else 8
     # Sixteen warps leave a thread 128 registers, and it needs more with 16 rows or a wide head.
     at_once = 16 if rows * call.head_dim <= 1024 else 8

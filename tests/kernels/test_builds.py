@@ -69,7 +69,7 @@ def test_every_cuda_kernel_builds_for_sm90():
     calls = build(
         "sm90",
         cuda | {"q_len": 1024},
-        cuda | {"q_len": 40, "cache": True, "page": 16},
+        cuda | {"q_len": 4096, "kv_len": 4096, "sequences": 2, "cache": True, "page": 16},
         cuda | {"q_len": 1, "cache": True, "page": 64},
         {"op": "quant", "backend": "cuda", "scheme": "token"},
         {"op": "quant", "backend": "cuda", "scheme": "tensor", "producer": "rms_norm"},
@@ -85,6 +85,7 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert [kernel["waits"] for kernel in prefills] == [4, 4, 4]
     assert calls[0]["prefill.cu"]["spills"] == calls[0]["tiles.cu"]["spills"] == 0
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["packed_decode.cu"]["spills"] == 0
+    assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 
 import fa_fused
-from fa_kernels import compiles, paged_ops, replay
+from fa_kernels import compiles, paged_ops, plan, replay
 from fa_kernels.backends import BACKENDS
 from fa_kernels.call import PagedInputs
 from fa_kernels.cuda import decode as cuda_decode
@@ -83,20 +83,25 @@ def test_the_planner_reaches_nothing_else(layer):
     def step():
         attend(3, None, 5, **layer), attend(3, 7, 5, **layer)
 
-    warm = fa_fused.warmup(step, max_batch=140, max_length=320 * 64, max_tokens=900, progress=False)
+    warm = fa_fused.warmup(
+        step, max_batch=140, max_length=320 * 64, max_tokens=4500, progress=False
+    )
     # Every size through the planner, and one size of each distinct plan through the launcher.
     seen, ran = set(), 0
     with mock.patch.object(paged_ops, "run_on") as planned:
         attend(1, None, 1, **layer)
     call = planned.call_args.args[1]
     decodes = itertools.product(range(1, 141), [None], range(1, 321))
-    prompts = itertools.product((1, 2, 3, 9, 17, 140), range(1, 901), (1, 4, 6, 18, 66, 130, 320))
+    counts = [*range(1, 901), *range(901, 4501, 59)]
+    prompts = itertools.product((1, 2, 3, 9, 17, 140), counts, (1, 4, 6, 18, 66, 130, 320))
     for batch, tokens, width in itertools.chain(decodes, prompts):
         q_len = None if tokens else 1
         sized = call.resized(batch, tokens or batch, kv_len=64 * width, q_len=q_len)
         backend = BACKENDS[backend_for_sizes(layer.get("backend", "cuda"), sized, must_profit=True)]
-        plan = backend.paged_plan(sized)
-        if (key := (backend, q_len, plan.tiling, plan.splits, batch == 1, tokens == 1)) not in seen:
+        launch = backend.paged_plan(sized)
+        ahead = tokens and (plan.sorts_row_tiles(sized), plan.gathered_shape(sized)[0] > 0)
+        key = backend, q_len, launch.tiling, launch.splits, ahead, batch == 1, tokens == 1
+        if key not in seen:
             seen.add(key)
             attend(batch, tokens, width, **layer)
             ran += 1
@@ -154,7 +159,7 @@ def test_random_shapes_compile_nothing(backend, dtype, count):
         return fa_fused.paged_attention(q, cache.k[0], cache.v[0], tables, lengths, **options)
 
     is_ragged = backend == "auto"
-    limits = {"max_batch": 64 if is_ragged else 17, "max_length": 16384, "max_tokens": 1024}
+    limits = {"max_batch": 64 if is_ragged else 17, "max_length": 16384, "max_tokens": 8192}
     warm = fa_fused.warmup(lambda: (step(2, None, 5), is_ragged and step(2, 9, 9)), **limits)
     shapes = list(itertools.product((1, 2, 15, 16, 17), [None], (1, 129, 8193, 9000)))
     sizes = random.Random(0)
@@ -162,7 +167,7 @@ def test_random_shapes_compile_nothing(backend, dtype, count):
         batch, length = (
             int(limits[name] ** sizes.random()) for name in ("max_batch", "max_length")
         )
-        tokens = max(batch, int(1024 ** sizes.random()))
+        tokens = max(batch, int(8192 ** sizes.random()))
         shapes.append((batch, sizes.choice([None, tokens if is_ragged else None]), length))
     for shape in shapes:
         assert step(*shape).isfinite().all()

@@ -76,9 +76,17 @@ def test_the_bound_covers_ragged_batches(window, quant, backend):
             assert allocated(batch, length, tokens, window, quant, backend) <= most
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_gathered_keys_take_about_the_size_of_q_however_long_the_cache(batch):
+    q_bytes = 4096 * 32 * 128 * 2
+    short, long = (allocated(batch, n, 4096, backend="cuda") for n in (4096, 1 << 20))
+    most = bound(max_batch=batch, max_length=4096, max_tokens=4096, backend="cuda")
+    assert q_bytes < short == long <= most < 1.01 * q_bytes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["auto", "triton", "trtllm", "cudnn"])
-@pytest.mark.parametrize(("batch", "tokens"), [(1, None), (9, None), (3, 300)])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, None), (9, None), (3, 300), (3, 5000)])
 def test_the_bound_covers_what_the_allocator_sees(backend, batch, tokens):
     dtype = torch.bfloat16 if backend == "cudnn" else E4M3
     q = torch.zeros(tokens or batch, 32, 128, dtype=torch.bfloat16, device="cuda")

@@ -53,8 +53,9 @@ def attention(
     by="triton",
     features=False,
     packed=False,
+    kv_len=1024,
+    sequences=1,
 ):
-    kv_len = 1024
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
     k = torch.zeros(1, 8, kv_len, dim, dtype=programs.E4M3 if cache else torch.bfloat16)
     options = {"target": NAMED_TARGETS[target], "quant": quant, "causal": not mask and q_len > 1}
@@ -77,8 +78,8 @@ def attention(
         routes.run(by, q, k, k, **options)
         return
     k = k.view(-1, 8, page, dim)
-    tables, q = torch.zeros(1, len(k), dtype=torch.int32), q[0].transpose(0, 1)
-    edges, scale = torch.tensor([0, q_len]) if q_len > 1 else None, torch.ones(1)
+    tables, q = torch.zeros(sequences, len(k), dtype=torch.int32), q[0].transpose(0, 1)
+    edges, scale = torch.tensor([0] * sequences + [q_len]) if q_len > 1 else None, torch.ones(1)
     inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
     call = describe_paged(
         inputs, options["target"], None, None, options.get("softcap"), options.get("query_dtype")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Iterator
+
 import torch
 
 from fa_kernels import plan
-from fa_kernels.backends.base import PlannedBackend
+from fa_kernels.backends.base import PlannedBackend, WarmUp
 from fa_kernels.backends.profit import Overheads, unprofitable_8_bits
 from fa_kernels.backends.triton import unsupported_by_gpu_kernels
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
@@ -53,6 +57,22 @@ class CudaBackend(PlannedBackend):
         if call.q_len is None:
             return 1
         return max(each.splits for each in plan.cuda_decode_plans(call))
+
+    def workspace_bytes(self, call: AttentionCall) -> int:
+        served = dataclasses.replace(call, query_dtype=torch.float8_e4m3fn)
+        if call.q_len == 1 or _unsupported_paged(served):
+            return super().workspace_bytes(call)
+        prepared = 4 * plan.MOST_SORTED_ROW_TILES + math.prod(plan.gathered_shape(served))
+        return super().workspace_bytes(call) + prepared
+
+    def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
+        assert largest.paging and largest.kv_len
+        yield from super().warm_ups(largest)
+        if largest.q_len is None:
+            yield WarmUp(2, 1, self.run_paged, plan.least_sorting_tokens(largest))
+        if plan.gathered_shape(largest)[0]:
+            width = largest.kv_len // largest.paging.page_size
+            yield WarmUp(1, width, self.run_paged, plan.least_gathering_tokens(largest))
 
     def run_planned(
         self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan

@@ -23,8 +23,10 @@ struct Barrier {
                  "r"(arrivals));
   }
 
-  INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  INLINE void arrive(int count = 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(count)
+                 : "memory");
   }
 
   INLINE void arrive_as_warp() {
@@ -94,12 +96,15 @@ template <int WIDTH, int ROWS> INLINE u64 descriptor(u32 address, int column) {
   return whole;
 }
 
-// Four words of an MMA's A operand. Each lane names 16 bytes of one row.
-INLINE void load_matrices(u32* words, const u8* chunk) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(chunk))
-               : "memory");
+// Four 8 x 8 matrices of 16-bit values, such as an MMA's A operand. Each lane names one row.
+template <bool TRANSPOSES> INLINE void load_matrices(u32* words, u32 row) {
+#define LOAD_MATRICES(option)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
+               : "r"(row)                                                                   \
+               : "memory")
+  if constexpr (TRANSPOSES) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
 }
 
 INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -12,6 +12,7 @@ from fa_kernels.light_pass import quantized_output
 from fa_kernels.plan import (
     HOPPER_ROWS,
     ceil_div,
+    cuda_prefill_tiling,
     has_half_scores,
     heads_in_l2,
     padded_dim,
@@ -29,11 +30,12 @@ QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
 def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[str, Any]:
     """What prefill_stream.cuh and prefill_consumer.cuh need, for either kind of cache."""
     padded, v_tile = padded_dim(call.head_dim), min(padded_dim(call.value_dim), 128)
-    stages = 3 if padded > 128 else 4
+    tiling = cuda_prefill_tiling(call)
+    stages = tiling.stages
     rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if call.paging else 0)
     return {
         **quant_constants(quant, call.dtype),
-        "THREADS": 512 if call.paging and has_half_scores(call) else 384,
+        "THREADS": 32 * tiling.warps,
         "Code": call.query_dtype,
         "KV_HEADS": call.kv_heads,
         "GROUP": call.group,

@@ -140,8 +140,8 @@ struct HalfScores {
     const int row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 16;
     UNROLL
     for (int i = 0; i < PADDED / 32; i++) {
-      load_matrices(queries + 4 * i,
-                    slot + swizzled<PADDED, ROWS>(row, 2 * i + threadIdx.x % 32 / 16));
+      const u32 at = swizzled<PADDED, ROWS>(row, 2 * i + threadIdx.x % 32 / 16);
+      load_matrices<false>(queries + 4 * i, shared_address(slot + at));
     }
   }
 

@@ -9,10 +9,16 @@ from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.cuda.launch import launch
-from fa_kernels.plan import MOST_STATISTICS_CHUNKS, ceil_div, padded_dim, statistics_chunks
-from fa_kernels.triton.arguments import broadcast_strides
+from fa_kernels.plan import (
+    HOPPER_KEYS,
+    MOST_STATISTICS_CHUNKS,
+    ceil_div,
+    padded_dim,
+    statistics_chunks,
+)
+from fa_kernels.triton.arguments import broadcast_strides, used_keys
 
-_KEYS, _THREADS = 128, 256
+_THREADS = 256
 
 
 class Tiles(NamedTuple):
@@ -26,12 +32,12 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
     """K and V are `vectorizable`."""
     k, v = inputs.k, inputs.v
     batch, kv_heads, kv_len, _ = k.shape
-    heads, tiles, chunks = batch * kv_heads, ceil_div(kv_len, _KEYS), statistics_chunks(call)
+    heads, tiles, chunks = batch * kv_heads, ceil_div(kv_len, HOPPER_KEYS), statistics_chunks(call)
     padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
     statistics = k.new_empty((heads, chunks, padded + v_padded + 1), dtype=torch.float32)
     result = Tiles(
-        k.new_empty((heads, tiles, _KEYS, padded), dtype=call.query_dtype),
-        k.new_empty((heads, tiles, v_padded, _KEYS), dtype=torch.float8_e4m3fn),
+        k.new_empty((heads, tiles, HOPPER_KEYS, padded), dtype=call.query_dtype),
+        k.new_empty((heads, tiles, v_padded, HOPPER_KEYS), dtype=torch.float8_e4m3fn),
         k.new_empty((heads, tiles), dtype=torch.float32),
         k.new_empty((heads, v_padded), dtype=torch.float32),
     )
@@ -55,8 +61,7 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
             overlaps=True,
             k=k,
             v=v,
-            span=inputs.span,
-            seen=inputs.seen,
+            **used_keys(call, inputs)._asdict(),
             statistics=statistics,
             k_codes=result.k,
             v_codes=result.v,
@@ -64,9 +69,6 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
             v_scales=result.v_scales,
             k_strides=broadcast_strides(k, 4)[:3],
             v_strides=broadcast_strides(v, 4)[:3],
-            span_strides=broadcast_strides(inputs.span, 2),
-            seen_stride=broadcast_strides(inputs.seen, 2)[0],
-            key_limit=min(inputs.q.shape[2], kv_len) if call.causal else kv_len,
             chunks=chunks,
             tiles=tiles,
         )

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
+
+from fa_kernels.call import AttentionCall, AttentionInputs
 
 TRITON_DTYPES = {
     torch.float32: tl.float32,
@@ -39,3 +43,19 @@ def vectorizable(x: Tensor) -> Tensor:
 def head_stride(scale: Tensor | None) -> int:
     """The stride of a scale that has one element for each head, or just one."""
     return 0 if scale is None or scale.numel() == 1 else scale.stride(0)
+
+
+class UsedKeys(NamedTuple):
+    """What tells a prologue kernel whether some query sees a key."""
+
+    span: Tensor | None
+    span_strides: tuple[int, ...]
+    seen: Tensor | None
+    seen_stride: int
+    key_limit: int
+
+
+def used_keys(call: AttentionCall, inputs: AttentionInputs) -> UsedKeys:
+    span, seen, kv_len = inputs.span, inputs.seen, inputs.k.shape[2]
+    limit = min(inputs.q.shape[2], kv_len) if call.causal else kv_len
+    return UsedKeys(span, broadcast_strides(span, 2), seen, broadcast_strides(seen, 2)[0], limit)

@@ -25,7 +25,7 @@ from fa_kernels import plan
 from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
-from fa_kernels.triton.arguments import broadcast_strides
+from fa_kernels.triton.arguments import broadcast_strides, used_keys
 from fa_kernels.triton.attention_steps import key_is_used
 from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
 
@@ -145,7 +145,7 @@ def query_kernel(
 
 @triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks"])
 def statistics_kernel(
-    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, stats, key_limit, chunks,
+    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
     V_PADDED: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -210,7 +210,7 @@ def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales):
 
 @triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks", "tiles"])
 def key_value_kernel(
-    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, stats, key_limit, chunks,
+    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
     k_codes, k_scales, v_codes, v_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
     V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, CENTRES: tl.constexpr,
@@ -275,9 +275,7 @@ def quantize_keys_and_values(
     stats = k.new_empty((batch, kv_heads, chunks, padded + v_padded + 16), dtype=torch.float32)
     source = (
         k, broadcast_strides(k, 4)[:3], v, broadcast_strides(v, 4)[:3],
-        inputs.span, broadcast_strides(inputs.span, 2),
-        inputs.seen, broadcast_strides(inputs.seen, 2)[0],
-        stats, min(inputs.q.shape[2], kv_len) if call.causal else kv_len, chunks,
+        *used_keys(call, inputs), stats, chunks,
     )  # fmt: skip
     shape = {
         "KV_HEADS": kv_heads, "DIM": call.head_dim, "PADDED": padded, "V_DIM": call.value_dim,
