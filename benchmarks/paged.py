@@ -24,6 +24,7 @@ import harness
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 64
 DECODE = ((1, 4096), (1, 65536), (16, 4096), (64, 4096), (64, 16384), (256, 1024))
 WINDOW = 4096
+PREFILL_ROUNDS = 101  # so that both medians come from after the power limit has set in
 # Ours rounds the query to FP8. XQA also rounds the softmax weights.
 ERROR_LIMITS = {"fa_fused": 0.04, "Triton": 0.04, "XQA": 0.065}
 
@@ -132,7 +133,8 @@ def prefill_table() -> list[dict[str, Any]]:
     for length in (2048, 8192, 32768):
         make = functools.partial(prefill_steps, length)
         sets = harness.rotated_past_l2(make, length * (HEADS + 2 * KV_HEADS) * DIM * 2)
-        us = harness.median_us({name: [each[name] for each in sets] for name in ("dense", "paged")})
+        steps = {name: [each[name] for each in sets] for name in ("dense", "paged")}
+        us = harness.median_us(steps, PREFILL_ROUNDS)
         results.append({"case": f"prefill 1x{length}", "us": us})
     rows = [
         [r["case"], f"{dense:.0f}", f"{paged:.0f}", f"{paged / dense:.2f}"]
