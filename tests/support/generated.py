@@ -81,6 +81,7 @@ class Program:
 
     def __init__(self, pick):
         self._pick, self._lines = pick, []
+        self._writable_v = "v"
         self.dtype = pick(torch.bfloat16, torch.float16, torch.bfloat16, torch.float32)
         q_len = pick(19, 1, 5, 33)
         kv_len = pick(q_len, q_len, q_len + 7, 140, 3)
@@ -139,7 +140,11 @@ class Program:
             self._add("new_k, new_v = new")
         for x in ("q", keys, "v"):
             if pick.one_in(3) and not (writes_cache and x == "v"):
-                self._add(f"{x} = " + pick(*LAYOUTS).format(x=x))
+                layout = pick(*LAYOUTS)
+                if x == "v" and "expand" in layout:  # eager refuses to write to an expanded view
+                    self._writable_v = "given_v"
+                    self._add("given_v = v")
+                self._add(f"{x} = {layout.format(x=x)}")
         if pick.one_in(2):
             norm, rotation = pick.one_in(2) and pick.usually(*NORMS), pick(*ROTATIONS[: pick(3, 7)])
             for x in ("q", keys):
@@ -220,7 +225,7 @@ class Program:
         if pick.one_in(5):
             self._add(
                 pick(
-                    "v.mul_(2)",
+                    f"{self._writable_v}.mul_(2)",
                     "padding.logical_not_()",
                     "out.mul_(3)",
                     "scale.mul_(2)",
