@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from fa_fused.checks import CACHE_DTYPES, check_choice, checked_integer, checked_number
 from fa_fused.paged import append_kv
 from fa_kernels.plan import ceil_div
 from fa_kernels.scheme import FP8_DTYPES
@@ -21,6 +22,7 @@ class PagedKVCache:
 
     ``k[layer]`` and ``v[layer]`` are the caches. ``k_scale`` and ``v_scale`` broadcast to
     ``[layers, kv_heads]``. An FP8 cache needs them: the largest value to expect, over 448.
+    Only one thread at a time may allocate and free.
     """
 
     def __init__(
@@ -36,21 +38,20 @@ class PagedKVCache:
         k_scale: Tensor | float | None = None,
         v_scale: Tensor | float | None = None,
     ) -> None:
-        if min(layers, pages, kv_heads, head_dim, page_size) < 1:
-            raise ValueError("layers, pages, kv_heads, head_dim and page_size must be positive")
+        layers, pages = checked_integer("layers", layers), checked_integer("pages", pages)
+        kv_heads = checked_integer("kv_heads", kv_heads)
+        self.page_size = checked_integer("page_size", page_size)
+        shape = (pages, kv_heads, self.page_size, checked_integer("head_dim", head_dim))
+        check_choice("dtype", dtype, CACHE_DTYPES)
         if dtype in FP8_DTYPES and (k_scale is None or v_scale is None):
             raise ValueError("an FP8 cache needs k_scale and v_scale")
-        self.page_size = page_size
-        shape = (pages, kv_heads, page_size, head_dim)
-        # Separate tensors: torch.compile updates an input in place best if nothing aliases it.
-        self.k = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(layers)]
-        self.v = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(layers)]
-        self.k_scale, self.v_scale = (
-            torch.ones(layers, kv_heads, device=device).mul_(1.0 if scale is None else scale)
-            for scale in (k_scale, v_scale)
-        )
-        if not all((s.isfinite() & (s > 0)).all() for s in (self.k_scale, self.v_scale)):
-            raise ValueError("k_scale and v_scale must be positive and finite")
+        # A tensor that is made in inference mode cannot be written to outside it.
+        with torch.inference_mode(False):
+            self.k_scale = _scale_table("k_scale", k_scale, (layers, kv_heads), device)
+            self.v_scale = _scale_table("v_scale", v_scale, (layers, kv_heads), device)
+            # Separate tensors: torch.compile updates an input in place best if nothing aliases it.
+            self.k = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(layers)]
+            self.v = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(layers)]
         self._free = list(reversed(range(pages)))
         self._pages: dict[Hashable, list[int]] = {}
         self._lengths: dict[Hashable, int] = {}
@@ -61,37 +62,57 @@ class PagedKVCache:
 
     def allocate(self, new_tokens: Mapping[Hashable, int]) -> Tensor:
         """Lengthens each sequence, starting those that are new. Returns the new tokens' slots."""
-        if any(count < 0 for count in new_tokens.values()):
-            raise ValueError("a count of new tokens is negative")
-        lengths = {name: self._lengths.get(name, 0) + count for name, count in new_tokens.items()}
+        if not hasattr(new_tokens, "items"):
+            kind = type(new_tokens).__name__
+            raise TypeError(f"new_tokens must map each sequence to a count, not be a {kind}")
+        positions = {}
+        for name, count in new_tokens.items():
+            count = checked_integer("a count of new tokens", count, least=0)
+            length = self._lengths.get(name, 0)
+            positions[name] = range(length, length + count)
         missing = {
-            name: ceil_div(length, self.page_size) - len(self._pages.get(name, ()))
-            for name, length in lengths.items()
+            name: ceil_div(new.stop, self.page_size) - len(self._pages.get(name, ()))
+            for name, new in positions.items()
         }
         if (needed := sum(missing.values())) > len(self._free):
             raise CacheFullError(
                 f"the cache is full: {needed} pages needed, {len(self._free)} free"
             )
+        kept = len(self._free) - needed
+        taken, grown = self._free[kept:], {}
         slots: list[int] = []
-        for name, length in lengths.items():
-            pages = self._pages.setdefault(name, [])
-            pages += [self._free.pop() for _ in range(missing[name])]
-            for position in range(length - new_tokens[name], length):
+        for name, new in positions.items():
+            pages = self._pages.get(name, [])
+            if missing[name]:
+                pages = pages + [taken.pop() for _ in range(missing[name])]
+            grown[name] = pages
+            for position in new:
                 page, offset = divmod(position, self.page_size)
                 slots.append(pages[page] * self.page_size + offset)
-        self._lengths |= lengths
-        return torch.tensor(slots, dtype=torch.int64, device=self.k_scale.device)
+        result = torch.tensor(slots, dtype=torch.int64, device=self.k_scale.device)
+        # Nothing has changed up to here, so an error, even a lack of GPU memory, loses no page.
+        del self._free[kept:]
+        self._pages |= grown
+        self._lengths |= {name: new.stop for name, new in positions.items()}
+        return result
 
     def append(self, layer: int, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        layer = checked_integer("layer", layer, least=-len(self.k))
+        if layer >= len(self.k):
+            raise IndexError(f"layer {layer} is not among the cache's {len(self.k)} layers")
         k_scale, v_scale = self.k_scale[layer], self.v_scale[layer]
         append_kv(k, v, self.k[layer], self.v[layer], slots, k_scale=k_scale, v_scale=v_scale)
 
-    def tables(self, sequences: Sequence[Hashable], width: int = 0) -> tuple[Tensor, Tensor]:
-        """``block_tables``, padded with -1 to at least ``width`` pages, and ``seq_lens``."""
-        rows = [self._pages_of(name) for name in sequences]
-        width = max([width, *map(len, rows)])
+    def tables(self, sequences: Iterable[Hashable], width: int = 0) -> tuple[Tensor, Tensor]:
+        """``block_tables``, padded with -1, and ``seq_lens``. Width 0 fits the longest sequence."""
+        names, width = list(sequences), checked_integer("width", width, least=0)
+        rows = [self._pages_of(name) for name in names]
+        longest = max([0, *map(len, rows)])
+        if 0 < width < longest:
+            raise ValueError(f"width {width} is too small for a sequence of {longest} pages")
+        width = width or longest
         tables = [row + [-1] * (width - len(row)) for row in rows]
-        lengths = [self._lengths[name] for name in sequences]
+        lengths = [self._lengths[name] for name in names]
         device = self.k_scale.device
         return (
             torch.tensor(tables, dtype=torch.int32, device=device).view(len(rows), width),
@@ -106,3 +127,22 @@ class PagedKVCache:
         if sequence not in self._pages:
             raise KeyError(f"the cache holds no sequence {sequence!r}")
         return self._pages[sequence]
+
+
+def _scale_table(
+    name: str, scale: Tensor | float | None, shape: tuple[int, int], device: torch.device | str
+) -> Tensor:
+    table = torch.ones(shape, dtype=torch.float32, device=device)
+    if scale is None:
+        return table
+    if not isinstance(scale, Tensor):
+        return table.fill_(checked_number(name, scale))
+    sizes = zip(reversed(scale.shape), reversed(shape), strict=False)
+    if scale.dim() > 2 or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"{name} must broadcast to {list(shape)}, and {list(scale.shape)} does not"
+        )
+    table.copy_(scale.detach())
+    if scale.dtype == torch.bool or not (table.isfinite() & (table > 0)).all():
+        raise ValueError(f"{name} must be positive and finite")
+    return table

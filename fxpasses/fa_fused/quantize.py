@@ -7,7 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from fa_fused.checks import MODEL_DTYPES, Scale, check_tensor, checked_scale
+from fa_fused.checks import (
+    MODEL_DTYPES,
+    Scale,
+    check_choice,
+    check_tensor,
+    checked_integer,
+    checked_scale,
+)
 from fa_kernels.quant_ops import QUANTIZE
 from fa_kernels.scheme import FP8_DTYPES
 
@@ -31,19 +38,16 @@ def quantize_fp8(
     (shape ``[]``), each token (``[..., 1]``) or each ``group_size`` neighbours (``[..., groups]``).
     """
     check_tensor("x", x, MODEL_DTYPES)
-    for name, given, valid in (
-        ("granularity", granularity, _GRANULARITIES),
-        ("backend", backend, _BACKENDS),
-        ("dtype", dtype, FP8_DTYPES),
-    ):
-        if given not in valid:
-            raise ValueError(f"invalid {name} {given!r}; valid: {', '.join(map(str, valid))}")
+    check_choice("granularity", granularity, _GRANULARITIES)
+    check_choice("backend", backend, _BACKENDS)
+    check_choice("dtype", dtype, FP8_DTYPES)
     if scale is not None and (granularity != "tensor" or scale_ub is not None):
         raise ValueError("a given scale is for the whole tensor, and takes no scale_ub")
     width = x.shape[-1] if x.dim() else 1
     words = ["static" if scale is not None else granularity]
     if granularity == "group":
-        if not isinstance(group_size, int) or group_size < 1 or width % group_size:
+        group_size = checked_integer("group_size", group_size)
+        if width % group_size:
             raise ValueError(f"group_size {group_size!r} does not divide the width, {width}")
         words.append(f"group_size={int(group_size)}")
     if dtype == torch.float8_e5m2:

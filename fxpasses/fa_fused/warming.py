@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from fa_fused.checks import checked_integer
 from fa_kernels import compiles, rehearsal
 from fa_kernels.backends import auto_order, backend_for
 from fa_kernels.backends.base import WarmUp
@@ -52,8 +53,11 @@ def warmup(
     """
     from tqdm.auto import tqdm
 
-    if min(max_batch, max_length, 1 if max_tokens is None else max_tokens) < 1:
-        raise ValueError("max_batch, max_length and max_tokens must be positive")
+    if not callable(step):
+        raise TypeError(f"step must be a function of no arguments, not a {type(step).__name__}")
+    max_batch = checked_integer("max_batch", max_batch)
+    max_length = checked_integer("max_length", max_length)
+    max_tokens = None if max_tokens is None else checked_integer("max_tokens", max_tokens)
     built_before = compiles.built_count()
     with compiles.warming(), torch.no_grad():
         with rehearsal.rehearsing() as rehearsed:

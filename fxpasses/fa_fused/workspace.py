@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 
 from fa_fused import config
+from fa_fused.checks import CACHE_DTYPES, check_choice, checked_integer
 from fa_kernels.backends import auto_order, backend_for
 from fa_kernels.call import AttentionCall, Paging
 from fa_kernels.plan import SHORT_QUERY_ROWS, ceil_div
 from fa_kernels.scheme import QuantScheme
-from fa_kernels.target import NAMED_TARGETS, target_of
+from fa_kernels.target import NAMED_TARGETS, current_target
 
 
 def workspace_bytes(
@@ -32,15 +33,21 @@ def workspace_bytes(
     ``max_length`` is what a row of the block tables has room for. ``max_tokens`` is for calls
     with ``cu_seqlens_q``. ``target`` names a GPU; the default is the current one, or else sm90.
     """
-    sizes = heads, kv_heads, head_dim, max_batch, max_length, page_size
-    if min(*sizes, 1 if max_tokens is None else max_tokens, 1 if window is None else window) < 1:
-        raise ValueError("every size and limit must be positive")
+    heads, kv_heads = checked_integer("heads", heads), checked_integer("kv_heads", kv_heads)
+    head_dim = checked_integer("head_dim", head_dim)
+    page_size = checked_integer("page_size", page_size)
+    max_batch = checked_integer("max_batch", max_batch)
+    max_length = checked_integer("max_length", max_length)
+    max_tokens = None if max_tokens is None else checked_integer("max_tokens", max_tokens)
+    window = None if window is None else checked_integer("window", window)
+    check_choice("cache_dtype", cache_dtype, CACHE_DTYPES)
+    check_choice("quantized_output", quantized_output, (False, True))
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
     config.checked({"target": target, "attention_backend": backend})
     if backend in ("reference", "flash"):
         raise ValueError(f"the {backend} backend has no bounded workspace over a paged cache")
-    gpu = NAMED_TARGETS[target] if target else target_of(torch.device("cuda"))
+    gpu = NAMED_TARGETS[target] if target else current_target()
     capacity = ceil_div(max_length, page_size) * page_size
     largest = AttentionCall(
         gpu or NAMED_TARGETS["sm90"], torch.float16, max_batch, heads, kv_heads, 1, capacity,

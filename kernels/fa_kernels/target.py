@@ -36,6 +36,12 @@ NAMED_TARGETS = {
 }
 
 
+def current_target() -> Target | None:
+    """`target_of` would remember the GPU that was current when it was first asked."""
+    is_there = torch.cuda.is_available()
+    return target_of(torch.device("cuda", torch.cuda.current_device())) if is_there else None
+
+
 @functools.cache
 def target_of(device: torch.device) -> Target | None:
     """The NVIDIA GPU behind ``device``, or None for any other device."""
