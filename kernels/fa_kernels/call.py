@@ -35,6 +35,7 @@ class Paging:
     window: int | None = None  # it counts the current token
     is_regular: bool = True  # K and V have the same strides, and rows aligned to 16 bytes
     is_huge: bool = False  # offsets into a cache need more than 31 bits
+    has_row_strides: bool = True  # K's strides are multiples of the head size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,14 +61,26 @@ def describe_paged(
             window,
             is_regular=_is_regular(inputs.k_cache, inputs.v_cache),
             is_huge=(known(_last_offset(inputs.k_cache)) or 0) >= 1 << 31,
+            has_row_strides=_has_row_strides(inputs.k_cache),
         ),
     )
 
 
 def _is_regular(k_cache: Tensor, v_cache: Tensor) -> bool:
-    steps = *k_cache.stride()[:3], k_cache.storage_offset(), v_cache.storage_offset()
-    is_aligned = all(step * k_cache.element_size() % 16 == 0 for step in steps)
+    steps = [step * k_cache.element_size() for step in k_cache.stride()[:3]]
+    is_aligned = all(step % 16 == 0 for step in (*steps, _start(k_cache), _start(v_cache)))
     return is_aligned and k_cache.stride() == v_cache.stride() and 0 not in k_cache.stride()
+
+
+def _start(cache: Tensor) -> int:
+    """In bytes. Memory from DLPack may start anywhere, but a fake tensor has only its offset."""
+    offset: Any = cache.storage_offset()
+    return cache.data_ptr() if type(cache) is Tensor else offset * cache.element_size()
+
+
+def _has_row_strides(cache: Tensor) -> bool:
+    steps = zip(cache.shape[:3], cache.stride()[:3], strict=True)
+    return all(size == 1 or step % cache.shape[3] == 0 for size, step in steps)
 
 
 def _last_offset(cache: Tensor) -> int:

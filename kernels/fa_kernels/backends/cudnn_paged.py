@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _OLDEST_CUDNN = 91900
 _MOST_WORKSPACE = 64 << 20
 _LEAST_KEYS, _LEAST_TOKENS = 4096, 64
+# The largest batches that are still within a grid's 65535 rows once they are rounded up.
+_MOST_SEQUENCES, _MOST_RAGGED = 2**15, 4**7
 _handle_lock = threading.Lock()  # a handle holds one stream at a time
 
 
@@ -63,6 +65,8 @@ class CudnnPagedBackend(LibraryBackend):
             return "cuDNN's paged attention has no sinks"
         if call.head_dim > 128 or call.paging.page_size != power_of_two(call.paging.page_size):
             return "cuDNN needs a head size up to 128, and a page size that is a power of two"
+        if (call.batch or 1) > (most := _MOST_SEQUENCES if call.q_len == 1 else _MOST_RAGGED):
+            return f"cuDNN's paged attention is given at most {most} sequences"
         if (version := torch.backends.cudnn.version() or 0) < _OLDEST_CUDNN:
             return f"cuDNN {version} is older than {_OLDEST_CUDNN}"
         return missing_package("cudnn", "nvidia-cudnn-frontend", (1, 18))

@@ -23,6 +23,11 @@ def _is_xqa(call: AttentionCall) -> bool:
     return call.target is not None and call.target.capability // 10 != 10
 
 
+def _is_hopper_fp8(call: AttentionCall) -> bool:
+    """XQA has a second kernel for this case, which reads the cache through TMA."""
+    return call.target is not None and call.target.capability == 90 and call.has_fp8_cache
+
+
 class TrtllmBackend(LibraryBackend):
     def unsupported_by_library(self, call: AttentionCall) -> str | None:
         assert call.target is not None and call.paging is not None
@@ -37,6 +42,8 @@ class TrtllmBackend(LibraryBackend):
             return "TRTLLM kernels need head size 64, 128 or 256, and at most 16 heads a KV head"
         if _is_xqa(call) and call.q_len != 1:
             return "XQA takes one query a sequence"
+        if _is_xqa(call) and not _is_hopper_fp8(call) and not call.paging.has_row_strides:
+            return "XQA needs a cache whose strides are multiples of the head size"
         if _is_xqa(call) and call.quantizes_query:
             return "XQA refuses an FP8 query"
         if call.q_len != 1 and call.query_dtype != call.kv_dtype:
@@ -45,8 +52,7 @@ class TrtllmBackend(LibraryBackend):
 
     def most_keys(self, call: AttentionCall) -> int | None:
         """On Hopper, XQA sums in the FP8 MMA's short accumulator, which truncates."""
-        is_hopper = call.target is not None and call.target.capability == 90
-        return 4096 if is_hopper and call.has_fp8_cache else None
+        return 4096 if _is_hopper_fp8(call) else None
 
     def library_bytes(self, call: AttentionCall) -> int:
         return (32 if _is_xqa(call) else 256) << 20
