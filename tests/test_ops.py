@@ -52,7 +52,9 @@ def examples():
     }
 
 
-OPS = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fa_fused::")]
+# Overloads are for AOTInductor, and `test_aot_inductor.py` runs them.
+NAMES = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+OPS = [name for name in NAMES if name.startswith("fa_fused::")]
 
 
 @pytest.mark.parametrize("name", sorted(name.removeprefix("fa_fused::") for name in OPS))

@@ -11,6 +11,7 @@ from torch import fx
 
 import fa_kernels
 from fa_fused import config, pipeline, torch_private
+from fa_fused.aot_package import make_packageable
 from fa_fused.graph.render import render
 from fa_fused.report import GraphRecord, log_fallbacks
 
@@ -35,8 +36,11 @@ class FusionPass(torch_private.CustomGraphPass):
         self._settings = config.checked(settings)
 
     def __call__(self, graph: fx.Graph) -> None:
+        torch_private.remove_metadata_asserts(graph)
         sites, quants = pipeline.run(graph, config.resolve(self._settings))
         log_fallbacks([*sites, *quants])
+        if torch_private.is_building_package():
+            make_packageable(graph)
 
     def uuid(self) -> str:
         return _cache_key(config.resolve(self._settings))

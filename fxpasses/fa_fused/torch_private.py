@@ -63,6 +63,22 @@ def is_inductor_failure(error: Exception) -> bool:
     return isinstance(error, InductorError)
 
 
+def is_building_package() -> bool:
+    """Whether AOTInductor is what compiles the current graph."""
+    from torch._inductor.virtualized import V
+
+    return bool(V.aot_compilation)
+
+
+def remove_metadata_asserts(graph: fx.Graph) -> None:
+    """``torch.export`` puts one beside each cast, where it looks like a second use of the input.
+
+    They were checked while tracing, and Inductor drops them too, after the first custom pass.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+
+
 def is_on_meta(inputs: list[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
 
@@ -184,7 +200,7 @@ def mark_static(tensor: torch.Tensor) -> None:
 def stored_as(number: float, dtype: torch.dtype) -> float:
     """``number`` after a trip through ``dtype``, also while tensors are fake."""
     with unset_fake_temporarily():
-        return torch.tensor(number, dtype=torch.float64).to(dtype).item()
+        return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -9,6 +9,9 @@ import torch
 
 _library = torch.library.Library("fa_fused", "FRAGMENT")
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # by op
+DTYPES_BY_NAME: dict[
+    Any, Any
+] = {}  # for each op that takes a dtype, the overload that takes a name
 
 
 def define(
@@ -23,4 +26,26 @@ def define(
     torch.library.register_fake(f"fa_fused::{name}", shapes, lib=_library)
     op = getattr(torch.ops.fa_fused, name).default
     IMPLEMENTATIONS[op] = run
+    if "ScalarType" in schema:
+        DTYPES_BY_NAME[op] = _define_with_names(name, schema, op)
     return op
+
+
+def _define_with_names(name: str, schema: str, op: Any) -> Any:
+    """An AOTInductor package of torch 2.11 hands an op another dtype than it was built with."""
+    arguments = schema[len(name) :]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return op(*map(_as_dtype, args), **{key: _as_dtype(kwargs[key]) for key in kwargs})
+
+    overload = f"{name}.dtypes_by_name"
+    _library.define(overload + arguments.replace("ScalarType", "str"), tags=op.tags)
+    _library.impl(overload, run, "CompositeExplicitAutograd")
+    _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"fa_fused::{overload}", run, lib=_library)
+    return getattr(torch.ops.fa_fused, name).dtypes_by_name
+
+
+def _as_dtype(argument: Any) -> Any:
+    is_name = isinstance(argument, str) and argument.startswith("torch.")
+    return getattr(torch, argument.removeprefix("torch.")) if is_name else argument
