@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fa_kernels import compiles
+from fa_kernels.cuda.context import enter_context, this_thread
 
 _MOST_RECORDINGS = 512  # a cache that grows by a token a step makes a new shape each step
 _VIEWS = (Tensor.transpose, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze, Tensor.view)
@@ -101,7 +102,10 @@ class _Recorder(TorchFunctionMode):
 
     def finish(self, results: Sequence[Tensor]) -> _Recording | None:
         slots = [self._slot(result) for result in results]
-        if not self.is_faithful or any(slot < self._input_count for slot in slots):
+        # Under `DisableTorchFunction`, a call that only computes with torch seems to do nothing.
+        if not self.is_faithful or not self._launches:
+            return None
+        if any(slot < self._input_count for slot in slots):
             return None
         # A result may be a view of its allocation, which then takes the view's shape.
         made: list[Any] = self._slots
@@ -162,6 +166,8 @@ def replayed(
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current one
             return replayed(run, tensors, *options)
+    if not this_thread.has_context and device >= 0:
+        enter_context()
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors
     ]

@@ -1,20 +1,33 @@
-"""The ``cudnn`` and ``flash`` backends: torch's own fused kernels, on unrepeated K and V."""
+"""The ``cudnn`` and ``flash`` backends: torch's own fused kernels, on unrepeated K and V.
+
+Each calls its kernel's op, as stock Inductor's code does. `scaled_dot_product_attention` would
+pick a kernel by the caller's flags, and may find none, or one that stores all the scores. It also
+holds the kernels' limits, so `unsupported` has to hold them here.
+"""
 
 from __future__ import annotations
 
+import abc
+
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from fa_kernels.backends.base import AttentionBackend
 from fa_kernels.backends.triton import unsupported_by_gpu_kernels
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, empty_outputs
+from fa_kernels.compiles import BuildError
 from fa_kernels.plan import ceil_div
 
 _LARGEST_GRID = 65535
 
 
 class _TorchBackend(AttentionBackend):
-    """Goes through SDPA, which knows what the installed libraries can do and picks among them."""
+    @abc.abstractmethod
+    def unsupported_by_kernel(self, call: AttentionCall) -> str | None: ...
+
+    @abc.abstractmethod
+    def attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Under a causal mask, there are no more keys than queries."""
 
     def unsupported(self, call: AttentionCall) -> str | None:
         if reason := unsupported_by_gpu_kernels(call):
@@ -29,9 +42,9 @@ class _TorchBackend(AttentionBackend):
             return "torch's kernels have no soft cap and no sinks"
         if call.head_dim != call.value_dim:
             return "torch's kernels need one head size for K and V"
-        if (call.batch or 1) > _LARGEST_GRID:
-            return f"some of torch's kernels fail above batch {_LARGEST_GRID}"
-        return None
+        if max(call.batch or 1, call.heads) > _LARGEST_GRID:
+            return f"torch's kernels take a batch, and a count of heads, up to {_LARGEST_GRID}"
+        return self.unsupported_by_kernel(call)
 
     def unprofitable(self, call: AttentionCall) -> str | None:
         if call.is_decode:
@@ -62,9 +75,12 @@ class _TorchBackend(AttentionBackend):
         if torch.is_autocast_enabled("cuda"):
             with torch.autocast("cuda", enabled=False):
                 return self.run(call, inputs, heads_first)
-        out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=call.group > 1
-        )
+        try:
+            out = self.attend(call, q, k, v)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except RuntimeError as error:  # as when cuDNN is missing, or finds no plan
+            raise BuildError(str(error)) from error
         if call.output_quant:
             return quantized_output(out, call.output_quant, inputs.out_scale)
         outputs = empty_outputs(out, call.value_dim, None, heads_first)
@@ -73,19 +89,30 @@ class _TorchBackend(AttentionBackend):
         return AttentionOutputs(outputs.out.copy_(out), outputs.scales)
 
 
-def _torch_prefers_cudnn(call: AttentionCall) -> bool:
-    return call.target is not None and call.target.capability // 10 in (9, 10)
-
-
 class CudnnBackend(_TorchBackend):
-    def unsupported(self, call: AttentionCall) -> str | None:
-        if call.target and not _torch_prefers_cudnn(call):
-            return f"torch does not use cuDNN attention on {call.target}"
-        return super().unsupported(call)
+    def unsupported_by_kernel(self, call: AttentionCall) -> str | None:
+        assert call.target is not None
+        if call.target.capability // 10 not in (9, 10):
+            return f"cuDNN's attention is used on sm90 and sm100, not on {call.target}"
+        if call.is_wide and call.target.capability != 90:
+            return f"on {call.target}, cuDNN needs a head size up to 128"
+        if call.kv_len == 1 or (call.causal and call.q_len == 1):
+            return "cuDNN needs more than one key"
+        return None
+
+    def attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, False, is_causal=call.causal, scale=call.scale
+        )[0]
 
 
 class FlashBackend(_TorchBackend):
-    def unsupported(self, call: AttentionCall) -> str | None:
-        if _torch_prefers_cudnn(call):
-            return f"torch uses cuDNN attention on {call.target}"
-        return super().unsupported(call)
+    def unsupported_by_kernel(self, call: AttentionCall) -> str | None:
+        if call.causal and call.q_len and call.kv_len and call.q_len > call.kv_len:
+            return "with more queries than keys, flash attention aligns a causal mask otherwise"
+        return None
+
+    def attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch._scaled_dot_product_flash_attention(
+            q, k, v, is_causal=call.causal, scale=call.scale
+        )[0]

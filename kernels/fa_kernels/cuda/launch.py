@@ -20,6 +20,7 @@ from fa_kernels import compiles, replay
 from fa_kernels.compiles import BuildError
 from fa_kernels.cuda import tensor_map
 from fa_kernels.cuda.build import Constants, cubin, sources
+from fa_kernels.cuda.context import enter_context
 
 _FORMATS = {"int": "i", "i64": "q", "float": "f", "TensorMap": f"{tensor_map.SIZE}s"}
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -107,7 +108,7 @@ def _launcher(
         config = configs.get(stream) or configured(stream)
         (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
         if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            _enter_context(device)
+            enter_context()
             (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
         if status:
             raise RuntimeError(f"launching {name}_kernel failed: {status.name}")
@@ -123,7 +124,7 @@ def _function(
 
     major, minor = torch.cuda.get_device_capability(device)
     built = cubin(name, dict(constants), major * 10 + minor)
-    _enter_context(device)
+    enter_context()
     module = _checked(driver.cuModuleLoadData(built))
     function = _checked(driver.cuModuleGetFunction(module, f"{name}_kernel".encode()))
     if shared_bytes > _DEFAULT_SHARED_LIMIT:
@@ -131,14 +132,6 @@ def _function(
         _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
     compiles.note(f"{name}_kernel", (constants, device))
     return function
-
-
-def _enter_context(device: int) -> None:
-    """A thread has no context until its first call into the CUDA runtime."""
-    from cuda.bindings import driver
-
-    handle = _checked(driver.cuDeviceGet(device))
-    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(handle))))
 
 
 def _checked(results: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fa_kernels.compiles import BuildError
+from fa_kernels.cuda.context import enter_context
 
 SIZE = 128
 
@@ -29,7 +30,8 @@ def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, addres
     from cuda.bindings import driver
 
     box = [shape[-1], rows] + [1] * (len(shape) - 2)
-    status, encoded = driver.cuTensorMapEncodeTiled(
+    encode = functools.partial(
+        driver.cuTensorMapEncodeTiled,
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(shape),
         address,
@@ -42,6 +44,10 @@ def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, addres
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    status, encoded = encode()
+    if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+        enter_context()
+        status, encoded = encode()
     if status:
         raise BuildError(f"the copy engine cannot read strides {strides}: {status.name}")
     return ctypes.string_at(encoded.getPtr(), SIZE)
