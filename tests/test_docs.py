@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import re
 import runpy
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import fa_fused
+from fa_fused import pipeline
 from support import numerics
 from support.compiling import DEVICE, PLAN, without_codegen
 from support.decoders import tiny_decoder, transformers
@@ -29,19 +31,74 @@ def alternatives(sample):
     return lines if all("compile" in line.split("(")[0] for line in lines) else [sample]
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "serving-0"])
-def test_a_sample_leaves_a_model_that_agrees_with_eager(name, monkeypatch):
+@pytest.fixture
+def planned(monkeypatch):
     for setting, value in PLAN.items():
         monkeypatch.setenv(f"FA_FUSED_{setting.upper()}", value)
+
+
+@pytest.fixture
+def no_fallback(caplog, monkeypatch):
+    """A block in which we log no warning and no site falls back. It yields the sites."""
+    sites, run = [], pipeline.run
+
+    def recording(*arguments):
+        result = run(*arguments)
+        sites.extend(result[0])
+        return result
+
+    @contextlib.contextmanager
+    def block():
+        sites.clear()
+        # On a cache hit the passes would not run.
+        with (
+            torch._inductor.config.patch(fx_graph_cache=False),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            caplog.at_level(logging.WARNING, "fa_fused"),
+        ):
+            yield sites
+        assert not [line.message for line in caplog.records if line.name == "fa_fused"]
+        assert not [site for site in sites if site.fallback or not site.fused]
+
+    monkeypatch.setattr(pipeline, "run", recording)
+    return block
+
+
+def check_sample(code, no_fallback):
     eager, tokens = tiny_decoder(num_hidden_layers=1), torch.randint(1, 64, (1, 9), device=DEVICE)
     eager.generation_config.max_new_tokens = 3
+    names = {"torch": torch, "fa_fused": fa_fused, "transformers": transformers}
+    names |= {"model": copy.deepcopy(eager), "inputs": {"input_ids": tokens}}
+    torch.compiler.reset()
+    codegen = contextlib.nullcontext() if DEVICE == "cuda" else without_codegen()
+    with codegen, no_fallback() as sites:
+        exec(code, names)
+        logits = names["model"](tokens, use_cache=False).logits
+    # On a CPU, transformers ignores a `CompileConfig`.
+    compiles = re.search(r"compile|explain", code) and (DEVICE == "cuda" or "Config(" not in code)
+    assert sites or not compiles, "no attention was found"
+    assert numerics.relative_error(logits, eager(tokens).logits) < 3 * numerics.MODEL_DTYPE
+
+
+@pytest.mark.usefixtures("planned")
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "serving-0"])
+def test_a_sample_leaves_a_fused_model_that_agrees_with_eager(name, no_fallback):
     for code in alternatives(SAMPLES[name]):
-        names = {"torch": torch, "fa_fused": fa_fused, "transformers": transformers}
-        names |= {"model": copy.deepcopy(eager), "inputs": {"input_ids": tokens}}
-        with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
-            exec(code, names)
-            logits = names["model"](tokens, use_cache=False).logits
-        assert numerics.relative_error(logits, eager(tokens).logits) < 3 * numerics.MODEL_DTYPE
+        check_sample(code, no_fallback)
+
+
+@pytest.mark.usefixtures("planned")
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        ("fa_fused.backend(attention_backend='trtllm')", "fell back"),
+        ("fa_fused.backend(skip_layers='*')", "Site"),
+        ("'eager'", "no attention was found"),
+    ],
+)
+def test_a_sample_that_gets_less_than_it_shows_fails(backend, message, no_fallback):
+    with pytest.raises(AssertionError, match=message):
+        check_sample(f"model = torch.compile(model, backend={backend})", no_fallback)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,23 +112,25 @@ def test_links_and_commands_lead_somewhere(page):
     assert all((ROOT / path).exists() for path in re.findall(r"python (\S+\.py)", text))
 
 
-def test_the_serving_sample():
+def test_the_serving_sample(no_fallback):
     names = {}
-    exec(SAMPLES["serving-0"], names)
+    with no_fallback():
+        exec(SAMPLES["serving-0"], names)
     # The one token of sequence "b" can only attend to itself.
     own_value = names["v"][100].repeat_interleave(4, 0)
     assert (names["out"][100] - own_value).abs().max() < own_value.abs().max() / 15
     assert names["cache"].free_pages == 63
 
 
-def test_the_hand_written_example(capsys):
-    runpy.run_path(str(ROOT / "examples/hand_written.py"))
+def test_the_hand_written_example(capsys, no_fallback):
+    with no_fallback():
+        runpy.run_path(str(ROOT / "examples/hand_written.py"))
     printed = capsys.readouterr().out
     assert "1 of 1 attention sites fused" in printed
     assert float(printed.split()[-1]) > 0.997
 
 
-def test_the_batching_example_picks_what_the_model_would(capsys):
+def test_the_batching_example_picks_what_the_model_would(capsys, no_fallback):
     example = runpy.run_path(str(ROOT / "examples/continuous_batching.py"))
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
     config = transformers.LlamaConfig(
@@ -80,7 +139,8 @@ def test_the_batching_example_picks_what_the_model_would(capsys):
     model = transformers.LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).eval()
     lengths = (30, 100, 1, 17, 70, 5)
     requests = [example["Request"](torch.randint(64, (n,)).tolist(), n + 6) for n in lengths]
-    assert set(example["serve"](model, requests, None)) == set(requests)
+    with no_fallback():
+        assert set(example["serve"](model, requests, None)) == set(requests)
     assert "compiled while serving: 0" in capsys.readouterr().out
     model.set_attn_implementation("sdpa")
     for request in requests:
