@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from fa_fused import config, marking, torch_private
-from fa_fused.fusion_pass import RecordingPass
 from fa_fused.graph.backup import Backup
 from fa_fused.passes.attention import LEAVES_GRAPH, layer_name
+from fa_fused.recording import MarkingPass, RecordingPass
 from fa_fused.report import (
     NEEDS_GRADIENTS,
     GraphRecord,
@@ -22,10 +22,11 @@ from fa_fused.report import (
     enforce_strict,
     left_by_fault,
     log_fallbacks,
+    log_unmatched,
 )
 
 _OPTION_PREFIX = "fa_fused."
-_PASS_SLOT = "post_grad_custom_pre_pass"
+_MARKING_SLOT, _PASS_SLOT = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
 
 
 class Backend:
@@ -67,6 +68,7 @@ class Backend:
         else:
             compiled, records = _compile_rewritten(module, inputs, patches, settings)
         log_fallbacks([site for record in records for site in record.sites + record.quants])
+        log_unmatched([each for record in records for each in record.unmatched])
         return compiled, records
 
     def reset(self) -> None:
@@ -99,20 +101,23 @@ def _compile_rewritten(
 ) -> tuple[Callable[..., Any], list[GraphRecord]]:
     """If marking fails, or Inductor on what we made, the graph is compiled again without us."""
     backup, is_marked = Backup(module.graph), False
-    ours = RecordingPass(settings, then=torch_private.inductor_setting(_PASS_SLOT, patches))
+    marker = MarkingPass(settings, module.graph)
+    users_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
+    ours: dict[str, Any] = {_PASS_SLOT: RecordingPass(settings, users_pass, marker.unmatched)}
     try:
         # An earlier pass of the user's may change a call after its marker has described it.
         if not torch_private.has_early_user_pass(patches):
             marking.mark_attention(module)
+            ours[_MARKING_SLOT] = marker
         is_marked = True
-        compiled = _compile_as_it_is(module, inputs, patches | {_PASS_SLOT: ours})
+        compiled = _compile_as_it_is(module, inputs, patches | ours)
     except Exception as error:
         torch_private.take_records()
         if settings.strict or (is_marked and not torch_private.is_inductor_failure(error)):
             raise
         backup.restore()
         module.recompile()
-        leave = functools.partial(_left_alone, marking.sdpa_calls(module.graph))
+        leave = functools.partial(_left_alone, marking.attention_results(module.graph))
         compiled = _compile_as_it_is(module, inputs, patches)
         return compiled, [GraphRecord(tuple(left_by_fault(error, leave)), "")]
     return compiled, list(map(GraphRecord.from_json, torch_private.take_records()))
@@ -162,7 +167,9 @@ def explain(
         if breaks := torch_private.graph_breaks()[earlier_breaks:]:
             sites = [_naming_break(site, max(breaks, key=breaks.count)) for site in sites]
         quants = [quant for record in records for quant in record.quants]
-        return Report(output, sites, [record.graph for record in records if record.graph], quants)
+        unmatched = [each for record in records for each in record.unmatched]
+        graphs = [record.graph for record in records if record.graph]
+        return Report(output, sites, graphs, quants, unmatched)
 
     return run
 

@@ -12,8 +12,7 @@ from torch import fx
 import fa_kernels
 from fa_fused import config, pipeline, torch_private
 from fa_fused.aot_package import make_packageable
-from fa_fused.graph.render import render
-from fa_fused.report import GraphRecord, log_fallbacks
+from fa_fused.report import log_fallbacks
 
 
 @functools.cache
@@ -25,7 +24,7 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _cache_key(*parts: object) -> str:
+def cache_key(*parts: object) -> str:
     return hashlib.sha256(repr((_source_digest(), parts)).encode()).hexdigest()
 
 
@@ -43,28 +42,4 @@ class FusionPass(torch_private.CustomGraphPass):
             make_packageable(graph)
 
     def uuid(self) -> str:
-        return _cache_key(config.resolve(self._settings))
-
-
-class RecordingPass(torch_private.CustomGraphPass):
-    """The backend's pass: it leaves a record that survives caching, then runs the user's own."""
-
-    def __init__(self, settings: config.Settings, then: Any) -> None:
-        self._settings = settings
-        self._then = list(then) if isinstance(then, list | tuple) else [then] if then else []
-
-    def __call__(self, graph: fx.Graph) -> None:
-        sites, quants = pipeline.run(graph, self._settings)
-        if sites or quants:
-            record = GraphRecord(tuple(sites), render(graph), tuple(quants))
-            torch_private.leave_record(record.to_json())
-        for user_pass in self._then:
-            user_pass(graph)
-
-    def uuid(self) -> str | None:
-        """None turns caching off, as a user's pass without a key does under stock Inductor."""
-        keys = [
-            user_pass.uuid() if isinstance(user_pass, torch_private.CustomGraphPass) else None
-            for user_pass in self._then
-        ]
-        return _cache_key("recording", self._settings, keys) if all(keys) else None
+        return cache_key(config.resolve(self._settings))

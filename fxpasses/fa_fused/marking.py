@@ -1,9 +1,8 @@
-"""Marks each attention before autograd, while its bool mask and its layer's name are known.
+"""Marks each call of SDPA before autograd, while its bool mask and its layer's name are known.
 
-That is a call of SDPA, or the last matmul of one that is written out.
 The call itself stays: a marker takes its output and its arguments. Fusing replaces the marker,
 and the original ops die unused. Leaving a site alone removes the marker, so what remains is the
-graph that stock Inductor would have compiled.
+graph that stock Inductor would have compiled. `passes/written_out.py` adds the same markers later.
 """
 
 from __future__ import annotations
@@ -15,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fa_fused import torch_private
-from fa_fused.match.written_out import find_written_out, look_alikes, marker_arguments
+from fa_fused.encoder_layers import expand_encoder_layers
+from fa_fused.match.hints import example, fix_logit_factors, likely_attention
 from fa_kernels.library import define
 from fa_kernels.paged_ops import PAGED_ATTENTION
 
@@ -62,48 +62,39 @@ def remove_barriers(graph: fx.Graph) -> None:
 
 
 def attention_results(graph: fx.Graph) -> list[fx.Node]:
-    return sorted([*sdpa_calls(graph), *(each.out for each in find_written_out(graph))])
+    """For the report on a graph that our passes will not see."""
+    return sorted([*_sdpa_calls(graph), *likely_attention(graph)])
 
 
-def sdpa_calls(graph: fx.Graph) -> list[fx.Node]:
+def _sdpa_calls(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "call_function" and node.target in _SDPA]
 
 
 def needs_gradients(graph: fx.Graph) -> bool:
-    results = [*graph.output_node().all_input_nodes, *sdpa_calls(graph)]
-    return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
+    results = [*graph.output_node().all_input_nodes, *_sdpa_calls(graph)]
+    return any(getattr(example(node), "grad_fn", None) for node in results)
 
 
 def mark_attention(module: fx.GraphModule) -> None:
-    for node in sdpa_calls(module.graph):
-        tensors = (n.meta.get("example_value") for n in (node, *node.all_input_nodes))
+    expand_encoder_layers(module.graph)
+    fix_logit_factors(module.graph)
+    for node in _sdpa_calls(module.graph):
+        tensors = map(example, (node, *node.all_input_nodes))
         # A subclass such as DTensor is matched later, as aten ops on its local tensors.
         if all(torch_private.is_plain_fake(t) for t in tensors if isinstance(t, Tensor)):
-            names = ("query", "key", "value", *_DEFAULTS)
-            given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-            _mark(node, given | {"softcap": None, "sinks": None, "has_other_uses": False})
-    # Last first, as one's result may be the next one's input.
-    found = find_written_out(module.graph)
-    misleading = look_alikes(module.graph, found)
-    for attention in reversed(found):
-        with module.graph.inserting_before(attention.out):
-            given = marker_arguments(attention)
-        _mark(attention.out, given)
-    for node in misleading:
-        _insert_after(node, BARRIER, (node,))
+            _mark(node)
     for node in module.graph.find_nodes(op="call_function", target=PAGED_ATTENTION):
         node.update_kwarg("layer", torch_private.module_path(node))
     module.recompile()
 
 
-def _mark(node: fx.Node, given: dict[str, Any]) -> None:
-    given = given | {"out": node, "layer": torch_private.module_path(node)}
+def _mark(node: fx.Node) -> None:
+    names = ("query", "key", "value", *_DEFAULTS)
+    given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given |= {"out": node, "layer": torch_private.module_path(node)}
+    given |= {"softcap": None, "sinks": None, "has_other_uses": False}
     arguments = tuple(given[each.name] for each in torch_private.schema_arguments(MARKER))
-    _insert_after(node, MARKER, arguments)
-
-
-def _insert_after(node: fx.Node, op: Any, arguments: tuple[Any, ...]) -> None:
     with node.graph.inserting_after(node):
-        marker = node.graph.call_function(op, arguments)
+        marker = node.graph.call_function(MARKER, arguments)
     marker.meta = dict(node.meta)
     node.replace_all_uses_with(marker, delete_user_cb=lambda user: user is not marker)

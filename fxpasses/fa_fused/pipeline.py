@@ -1,4 +1,4 @@
-"""The passes over one post-grad graph, in order."""
+"""The passes over one graph, in order."""
 
 from __future__ import annotations
 
@@ -20,7 +20,32 @@ from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
 from fa_fused.passes.shared_inputs import store_shared_inputs
 from fa_fused.passes.sharing import share_quants
-from fa_fused.report import NEEDS_GRADIENTS, QuantSite, Site, enforce_strict, left_by_fault
+from fa_fused.passes.written_out import has_work, mark_written_out
+from fa_fused.report import (
+    NEEDS_GRADIENTS,
+    QuantSite,
+    Site,
+    Unmatched,
+    enforce_strict,
+    left_by_fault,
+)
+
+
+def mark(graph: fx.Graph, settings: Settings) -> list[Unmatched]:
+    """Before Inductor's own patterns: marks written-out attention, and tells what it could not."""
+    if torch_private.is_training_graph(graph) or not has_work(graph):
+        return []
+    backup, builder = Backup(graph), Builder(graph)
+    try:
+        unmatched = mark_written_out(builder)
+        builder.finish()
+        return unmatched
+    except Exception as error:  # a fault of ours must not stop the user's model
+        if settings.strict:
+            raise
+        backup.restore()
+        left_by_fault(error, lambda _: [])
+        return []
 
 
 def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:

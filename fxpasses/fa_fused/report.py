@@ -51,27 +51,39 @@ class QuantSite:
 
 
 @dataclasses.dataclass(frozen=True)
+class Unmatched:
+    """Attention that was seen and not understood. Stock Inductor compiles it."""
+
+    layer: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
 class GraphRecord:
     """The outcome for one graph. It travels with Inductor's cache entry, as text."""
 
     sites: tuple[Site, ...]
     graph: str
     quants: tuple[QuantSite, ...] = ()
+    unmatched: tuple[Unmatched, ...] = ()
 
     def to_json(self) -> str:
-        sites, quants = ([vars(each) for each in group] for group in (self.sites, self.quants))
-        return json.dumps([sites, self.graph, quants], default=str)
+        groups = self.sites, self.quants, self.unmatched
+        return json.dumps([self.graph, *([*map(vars, group)] for group in groups)], default=str)
 
     @staticmethod
     def from_json(text: str) -> GraphRecord:
-        sites, graph, quants = json.loads(text)
+        graph, sites, quants, unmatched = json.loads(text)
         for site in sites:
             site["query_dtype"] = getattr(torch, site["query_dtype"].removeprefix("torch."))
             site["output_quant"] = site["output_quant"] and QuantScheme.parse(site["output_quant"])
         for quant in quants:
             quant["scheme"] = quant["scheme"] and QuantScheme.parse(quant["scheme"])
         return GraphRecord(
-            tuple(Site(**site) for site in sites), graph, tuple(QuantSite(**q) for q in quants)
+            tuple(Site(**site) for site in sites),
+            graph,
+            tuple(QuantSite(**q) for q in quants),
+            tuple(Unmatched(**each) for each in unmatched),
         )
 
 
@@ -81,6 +93,7 @@ class Report:
     sites: list[Site]
     graphs: list[str]  # each graph that holds a site or a quant, as the passes left it
     quants: list[QuantSite] = dataclasses.field(default_factory=list)
+    unmatched: list[Unmatched] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         targets = sorted({site.emulated_target or "" for site in self.sites} - {""})
@@ -95,8 +108,12 @@ class Report:
             counts = collections.Counter(map(_quant_row, self.quants))
             header = ("quants", "scheme", "shared by", "backend", "producer", "reason")
             lines += [*table([header, *((str(n), *row) for row, n in counts.items())]), ""]
+        if self.unmatched:
+            rows = [(each.layer, each.reason) for each in self.unmatched]
+            lines += [*table([("attention not understood", "reason"), *rows]), ""]
         if not self.sites:
-            return "\n".join([*lines, "fa_fused found no attention in the compiled code."])
+            what = "no attention that it can fuse" if self.unmatched else "no attention"
+            return "\n".join([*lines, f"fa_fused found {what} in the compiled code."])
         header_row = (
             "layer",
             "fused",
@@ -142,7 +159,7 @@ def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
     for site in sites:
         layers[isinstance(site, QuantSite) or site.fused, site.reason].append(site.layer)
     return [
-        f"{names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}"
+        f"{_first_and_others(names[0], len(names))}"
         f" {'fell back' if fused else 'not fused'}: {reason}"
         for (fused, reason), names in layers.items()
     ]
@@ -151,6 +168,16 @@ def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
 def log_fallbacks(sites: Sequence[Site | QuantSite]) -> None:
     for line in _summaries([site for site in sites if site.fallback]):
         warn_once(line)
+
+
+def log_unmatched(unmatched: Sequence[Unmatched]) -> None:
+    for reason, count in collections.Counter(each.reason for each in unmatched).items():
+        first = next(each.layer for each in unmatched if each.reason == reason)
+        warn_once(f"{_first_and_others(first, count)} not understood: {reason}")
+
+
+def _first_and_others(first: str, count: int) -> str:
+    return f"{first} and {count - 1} more" if count > 1 else first
 
 
 def left_by_fault(error: Exception, leave: Callable[[str], list[Site]]) -> list[Site]:

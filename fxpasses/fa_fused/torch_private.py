@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._higher_order_ops.auto_functionalize
+import torch._higher_order_ops.flex_attention
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.utils import counters
@@ -29,9 +30,18 @@ ATTENTION_OPS = (
 )
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX = aten._unsafe_index.Tensor
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+real_tensors = unset_fake_temporarily
 FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
+_FOREIGN_ATTENTION = {
+    torch.ops.higher_order.flex_attention: "flex_attention",
+    aten._transformer_encoder_layer_fwd.default: "this call of an encoder layer's fast path",
+    aten._native_multi_head_attention.default: "the fast path of nn.MultiheadAttention",
+    aten._flash_attention_forward.default: "attention over ragged batches",
+    aten._efficient_attention_forward.default: "attention over ragged batches",
+}
 _RECORD_PREFIX = "fa_fused record "
 
 
@@ -243,9 +253,27 @@ def symbolic_expression(value: Any) -> Any:
 
 def specialize(size: Any) -> None:
     """Guards the graph on each symbol in ``size``, so that it is a number wherever it appears."""
-    if isinstance(size, torch.SymInt):
-        for symbol in sorted(size.node.expr.free_symbols, key=str):
-            int(size.node.shape_env.create_symintnode(symbol, hint=None))
+    if isinstance(size, torch.SymInt | torch.SymFloat):
+        node: Any = size.node
+        for symbol in sorted(node.expr.free_symbols, key=str):
+            if symbol.is_integer:
+                int(node.shape_env.create_symintnode(symbol, hint=None))
+            else:
+                float(node.shape_env.create_symfloatnode(symbol, hint=None))
+
+
+def is_static(number: Any, may_guard: bool) -> bool:
+    """Whether a symbolic number has one value. ``may_guard``: it may be given one."""
+    if may_guard and number.node.has_hint():
+        specialize(number)
+    return not number.node.expr.free_symbols
+
+
+def foreign_attention(node: fx.Node) -> str | None:
+    """What to call ``node``, if it is an attention op of torch's that we do not read."""
+    if getattr(node.target, "namespace", None) == "torch_attn":
+        return "varlen_attn"
+    return _FOREIGN_ATTENTION.get(node.target)
 
 
 def schema_arguments(op: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fa_fused
@@ -31,7 +32,7 @@ OPS = {
 def rewritten(program, inputs):
     """The CPU has no kernel for the GPU's ops, so the result only runs if they are gone."""
     module = make_fx(program, select_decomp_table(), tracing_mode="fake")(*inputs)
-    torch._inductor.fx_passes.post_grad.view_to_reshape(module)
+    view_to_reshape(module)
     fa_fused.FusionPass(target="sm90", fp8_attention="never")(module.graph)
     module.recompile()
     return module, render(module.graph)

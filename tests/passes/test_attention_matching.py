@@ -140,7 +140,7 @@ def test_fp8_cache(q_len, fp8_attention):
 
 
 LEFT_ALONE = {
-    "rank 3": (lambda q, k, v: sdpa(q[0], k[0], v[0]), "not all [batch"),
+    "ranks differ": (lambda q, k, v: sdpa(q[0], k[0, 0], v[0, 0]), "not all [batch"),
     "batch broadcast": (lambda q, k, v: sdpa(q, k[:1], v[:1]), "broadcast"),
     "no queries": (lambda q, k, v: sdpa(q[:, :, :0], k, v), "empty"),
     "fp32": (lambda q, k, v: sdpa(q.float(), k.float(), v.float()), "not torch.float32"),

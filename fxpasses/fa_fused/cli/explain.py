@@ -25,7 +25,9 @@ def explain(options: argparse.Namespace) -> None:
         report = compiler.explain(model, target=target)(**inputs)
     graphs = report.graphs if options.graph else []
     if options.json:
-        found = {"sites": [*map(vars, report.sites)], "quants": [*map(vars, report.quants)]}
+        found = {
+            name: [*map(vars, getattr(report, name))] for name in ("sites", "quants", "unmatched")
+        }
         print(json.dumps({"target": target, **found, "graphs": graphs}, default=str, indent=1))
     else:
         print(*graphs, report.tables(), sep="\n\n")

@@ -12,7 +12,17 @@ import torch
 from torch import fx
 
 from fa_fused import torch_private
-from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, expression, is_tensor, shape, value
+from fa_fused.graph.nodes import (
+    CONVERT,
+    NoMatch,
+    aten,
+    dtype,
+    expression,
+    is_tensor,
+    shape,
+    typical,
+    value,
+)
 
 _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 
@@ -129,8 +139,7 @@ class Builder:
         if all(stride.is_Integer for stride in strides):
             return self.call(torch_private.force_stride_order_op(), node, self.sizes(strides))
         # Inductor cannot order symbolic strides for that op, but keeps to those of a clone.
-        typical = [stride.subs(dict.fromkeys(stride.free_symbols, 1000)) for stride in strides]
-        order = sorted(range(len(strides)), key=lambda dim: -typical[dim])
+        order = sorted(range(len(strides)), key=lambda dim: -typical(strides[dim]))
         dense = self.call(
             aten.clone.default, self.permute(node, order), memory_format=torch.contiguous_format
         )

@@ -55,16 +55,16 @@ def between(
     inputs: Collection[fx.Node], result: fx.Node, others: Collection[object]
 ) -> set[fx.Node]:
     """The nodes that lead from ``inputs`` to ``result``, whose other operands are ``others``."""
+    earliest, pending, earlier = min(inputs), [result], set()
+    while pending:
+        node = pending.pop()
+        if node > earliest and not (node in earlier or node in inputs or node in others):
+            earlier.add(node)
+            pending += node.all_input_nodes
     found: set[fx.Node] = set()
-
-    def depends(node: fx.Node) -> bool:
-        if node in inputs or node in found:
-            return True
-        if node not in others and [arg for arg in node.all_input_nodes if depends(arg)]:
+    for node in sorted(earlier):
+        if any(arg in found or arg in inputs for arg in node.all_input_nodes):
             found.add(node)
-        return node in found
-
-    depends(result)
     return found
 
 

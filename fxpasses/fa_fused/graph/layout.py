@@ -15,7 +15,7 @@ import sympy
 from torch import fx
 
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import aten, is_float_cast, keeps_order, shape
+from fa_fused.graph.nodes import aten, is_float_cast, keeps_order, shape, typical
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
 
@@ -104,6 +104,19 @@ def repeats(layout: Layout) -> bool:
     return any(axis.step == 0 for dim in layout for axis in dim)
 
 
+def are_apart(axes: Iterable[Axis]) -> bool:
+    """Whether real sizes and strides give each element memory of its own, at all sizes."""
+    remaining, end = [axis for axis in axes if axis.size != 1], ONE
+    while remaining:
+        fitting = [axis for axis in remaining if sympy.expand(axis.step - end).is_nonnegative]
+        if not fitting:
+            return False
+        axis = min(fitting, key=lambda axis: typical(axis.step))
+        remaining.remove(axis)
+        end = axis.size * axis.step
+    return True
+
+
 def arrange(builder: Builder, base: fx.Node, layout: Layout) -> fx.Node:
     """Views ``base`` as ``layout``, which must hold each of its elements once."""
     axes = [axis for dim in layout for axis in dim]
@@ -116,3 +129,13 @@ def arrange(builder: Builder, base: fx.Node, layout: Layout) -> fx.Node:
         split = builder.reshape(base, [axis.size for axis in order])
         base = builder.permute(split, [order.index(axis) for axis in axes])
     return builder.reshape(base, sizes)
+
+
+def arrange_repeating(builder: Builder, base: fx.Node, layout: Layout) -> fx.Node:
+    """As `arrange`, but ``layout`` may repeat elements."""
+    if not repeats(layout):
+        return arrange(builder, base, layout)
+    axes = [axis for dim in layout for axis in dim]
+    once = arrange(builder, base, tuple((axis,) if axis.step != 0 else () for axis in axes))
+    repeated = builder.expand(once, [axis.size for axis in axes])
+    return builder.reshape(repeated, [size_of(dim) for dim in layout])

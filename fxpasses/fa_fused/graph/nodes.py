@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import sympy
@@ -25,6 +27,7 @@ _RESHAPES = (
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
+_rounded = functools.lru_cache(torch_private.stored_as)
 
 
 class NoMatch(Exception):
@@ -59,6 +62,11 @@ def known_size(size: sympy.Expr) -> int | None:
     return int(size) if size.is_Integer else None
 
 
+def typical(size: sympy.Expr) -> sympy.Expr:
+    """A number to sort symbolic sizes by."""
+    return size.subs(dict.fromkeys(size.free_symbols, 1000))
+
+
 def shape(node: fx.Node) -> tuple[sympy.Expr, ...]:
     return tuple(map(expression, value(node).shape))
 
@@ -77,7 +85,10 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def op_name(node: fx.Node) -> str:
-    """``add`` for every overload of aten.add, and "" for whatever is not an aten or prims op."""
+    """``add`` for every overload of aten.add, and "" for whatever is not an aten or prims op.
+
+    It serves reports and guesses at speed. What an op means, only `known_op` tells.
+    """
     if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return ""
     return str(node.target).split(".")[1]
@@ -114,8 +125,8 @@ def constant(arg: Any) -> float | None:
         return arg
     if not is_tensor(arg):
         return None
-    if is_view(arg):
-        return constant(arg.args[0])
+    while is_view(arg):
+        arg = arg.args[0]
     if arg.target is aten.full.default:
         number = arg.args[1]
     elif arg.target in (aten.scalar_tensor.default, CONVERT):
@@ -129,6 +140,14 @@ def _stored_as(number: float, kind: torch.dtype) -> float | None:
     if kind == torch.bool:
         return bool(number)
     if kind.is_floating_point:
-        return number if abs(number) <= torch.finfo(kind).max or number * 0 != 0 else None
+        if not math.isfinite(number):
+            return number if kind in _WIDE_FLOATS else None
+        if abs(number) > torch.finfo(kind).max:
+            return None
+        # float32's own rounding is dropped, so that a scheme keeps the constants as written.
+        stored = _rounded(number, kind)
+        return number if math.isclose(stored, number, rel_tol=2**-24) else stored
+    if kind.is_complex:
+        return None
     limits = torch.iinfo(kind)
     return int(number) if limits.min <= number <= limits.max else None

@@ -8,7 +8,7 @@ import operator
 from torch import fx
 
 from fa_fused import torch_private
-from fa_fused.graph.nodes import NoMatch, arguments, is_view, op_name, shape, source
+from fa_fused.graph.nodes import NoMatch, arguments, is_float_cast, is_view, op_name, shape, source
 from fa_fused.marking import MARKER
 from fa_kernels.paged_ops import PAGED_ATTENTION
 
@@ -34,7 +34,7 @@ class Attention:
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
     """In graph order. The aten op behind a marker is part of the marker's site."""
     markers = graph.find_nodes(op="call_function", target=MARKER)
-    covered = {_original_op(marker) for marker in markers}
+    covered = {original_op(marker) for marker in markers}
     return [
         node
         for node in graph.nodes
@@ -115,9 +115,14 @@ def _first_output(node: fx.Node) -> fx.Node | None:
     return next((item for item in items if item.args[1] == 0), None)
 
 
-def _original_op(marker: fx.Node) -> fx.Node:
+def original_op(marker: fx.Node) -> fx.Node:
     """What the marked call ends in. SDPA slices its result if it has padded the head size."""
     node = source(marker)
-    while is_view(node) or op_name(node) == "slice" or node.target is operator.getitem:
+    while (
+        is_view(node)
+        or is_float_cast(node)
+        or op_name(node) == "slice"
+        or node.target is operator.getitem
+    ):
         node = source(node)
     return node

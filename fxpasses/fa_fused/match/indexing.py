@@ -1,12 +1,14 @@
 """Evaluates an integer tensor at a symbolic position of the attention matrix.
 
 The position is (BATCH, HEAD, QUERY, KEY). ``arange(n)[None, :] + offset`` comes out as
-``KEY + leaf0``, where a leaf stands for a tensor whose values are only known at run time.
+``KEY + leaf0``, where a leaf stands for a tensor or a number that is only known at run time.
+Arithmetic whose constants could make it wrap around is not followed: its result is a leaf.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
@@ -22,16 +24,21 @@ from fa_fused.graph.nodes import (
     expression,
     is_tensor,
     keeps_order,
-    op_name,
     shape,
     source,
     value,
 )
+from fa_fused.graph.vocabulary import known_op
+from fa_fused.match.integers import reach
 
 AXES = BATCH, HEAD, QUERY, KEY = sympy.symbols("batch head query key", integer=True)
 _ZERO = sympy.Integer(0)
 _INTEGERS = (torch.int32, torch.int64)  # narrower ones would wrap around
+_DEEPEST = 64  # what lies further back stays a tensor, and Python's stack stays short
+_MOST_LEAVES = 4
+_BESIDE_LEAVES = 2**30  # the largest constant part of a formula that also has leaves
 
+_Result = TypeVar("_Result")
 Index = tuple[sympy.Expr, ...]
 
 
@@ -58,7 +65,18 @@ class Evaluator:
     def __init__(self, extents: tuple[sympy.Expr, ...]) -> None:
         self.extents = dict(zip(AXES, extents, strict=True))
         self.leaves: dict[sympy.Symbol, Element] = {}
-        self._values: dict[Element, sympy.Expr | None] = {}
+        self._symbols: dict[Hashable, sympy.Symbol] = {}
+        self._results: dict[Hashable, Any] = {}
+        self._depth = 0
+
+    def once(self, method: Callable[..., _Result | None], *args: Hashable) -> _Result | None:
+        """``method(*args)``, remembered: a mask may use one tensor many times over."""
+        key = (method.__name__, *args)
+        if key not in self._results and self._depth < _DEEPEST:
+            self._depth += 1
+            self._results[key] = method(*args)
+            self._depth -= 1
+        return self._results.get(key)
 
     def position(self, node: fx.Node) -> Element:
         return operand(Element(node, AXES), node)
@@ -83,12 +101,21 @@ class Evaluator:
             axes += [axis] if axis else []
         return len(axes) == len(set(axes))
 
+    def leaves_of(self, term: sympy.Expr) -> list[sympy.Symbol]:
+        return sorted(term.free_symbols & self.leaves.keys(), key=str)
+
+    def reach(self, term: sympy.Expr) -> sympy.Expr:
+        """The most that ``term`` amounts to, with each leaf counted as 1."""
+        return reach(term, self.extents | dict.fromkeys(self.leaves_of(term), sympy.Integer(1)))
+
     def leaf(self, element: Element) -> sympy.Expr | None:
-        if not self.is_window(element):
-            return None
-        symbol = sympy.Dummy(f"leaf{len(self.leaves):06}", integer=True)
-        self.leaves[symbol] = element
-        return symbol
+        return self._symbol(element, element) if self.is_window(element) else None
+
+    def _symbol(self, key: Hashable, element: Element) -> sympy.Symbol:
+        if key not in self._symbols:
+            self._symbols[key] = sympy.Dummy(f"leaf{len(self.leaves):06}", integer=True)
+            self.leaves[self._symbols[key]] = element
+        return self._symbols[key]
 
     def behind(self, element: Element) -> Element | None:
         """The element that a view, a slice or an indexing op has copied."""
@@ -132,37 +159,69 @@ class Evaluator:
 
     def integer(self, element: Element) -> sympy.Expr | None:
         """Linear in the axes and the leaves. None if the element cannot even be a leaf."""
-        if element not in self._values:
-            result = None
-            if dtype(element.node) in (*_INTEGERS, torch.bool):
-                result = self._formula(element)
-                result = self.leaf(element) if result is None else sympy.expand(result)
-            self._values[element] = result
-        return self._values[element]
+        if dtype(element.node) not in (*_INTEGERS, torch.bool):
+            return None
+        result = self.once(self._unwrapped, element)
+        return self.leaf(element) if result is None else result
+
+    def _unwrapped(self, element: Element) -> sympy.Expr | None:
+        """The formula, if it fits the element's dtype."""
+        if (result := self._formula(element)) is None:
+            return None
+        result, kind = sympy.expand(result), dtype(element.node)
+        leaves = self.leaves_of(result)
+        limit = _BESIDE_LEAVES if leaves or kind == torch.bool else torch.iinfo(kind).max
+        return result if len(leaves) <= _MOST_LEAVES and self.reach(result) <= limit else None
 
     def argument(self, element: Element, arg: Any) -> sympy.Expr | None:
         """The value of one argument of a pointwise op."""
-        if is_tensor(arg):
-            return self.integer(operand(element, arg))
+        return self.integer(operand(element, arg)) if is_tensor(arg) else self._scalar(arg)
+
+    def _scalar(self, arg: Any) -> sympy.Expr | None:
+        """An int that the program was given may be any int, unlike a size."""
         held = value(arg) if isinstance(arg, fx.Node) else arg
-        return expression(held) if isinstance(held, int | torch.SymInt) else None
+        if not isinstance(held, int | torch.SymInt):
+            return None
+        number = expression(held)
+        extents = set().union(*(extent.free_symbols for extent in self.extents.values()))
+        is_size = all(symbol.is_nonnegative for symbol in number.free_symbols - extents)
+        return number if is_size else self._symbol(number, Element(arg, ()))
+
+    def compared(self, element: Element) -> tuple[sympy.Expr, sympy.Expr] | None:
+        """The two sides of a comparison."""
+        args = element.node.args
+        a, b = (self.argument(element, arg) for arg in args)
+        if a is None or b is None:
+            return None
+        # Beside an int32 tensor, a number or a 0-d tensor is cut to 32 bits first.
+        tensors: list[Any] = [arg for arg in args if is_tensor(arg)]
+        if any(dtype(x) == torch.int64 and shape(x) for x in tensors):
+            return a, b
+        if any(dtype(x) == torch.int32 for x in tensors):
+            for arg, side in zip(args, (a, b), strict=True):
+                is_wide = arg not in tensors or dtype(arg) == torch.int64  # type: ignore[arg-type]
+                if is_wide and (self.leaves_of(side) or self.reach(side) >= 2**31):
+                    return None
+        return a, b
 
     def _formula(self, element: Element) -> sympy.Expr | None:
         node, index = element
-        name = op_name(node)
+        name = known_op(node)
         if (number := constant(node)) is not None:
             return sympy.Integer(int(number))
         if origin := self.behind(element):
             return self.integer(origin)
         if name == "iota":
-            given = arguments(node)
-            return expression(given["start"]) + expression(given["step"]) * index[0]
+            start, step = (self._scalar(arguments(node)[name]) for name in ("start", "step"))
+            is_line = start is not None and step is not None and self.is_sizes_only(step)
+            return start + step * index[0] if is_line else None  # type: ignore[operator]
         if name == "cat":
             return self._concatenated(element)
         if name in ("eq", "ne"):
-            a, b = (self.argument(element, arg) for arg in node.args)
-            known = a is not None and b is not None and (a - b).is_Integer
-            return sympy.Integer(int((a == b) == (name == "eq"))) if known else None
+            sides = self.compared(element)
+            if sides is None or not (difference := sides[0] - sides[1]).is_Integer:
+                return None
+            return sympy.Integer(int((difference == 0) == (name == "eq")))
         if dtype(node) == torch.bool:
             return None
         if name == "cumsum":
@@ -175,7 +234,7 @@ class Evaluator:
             narrows = dtype(node).itemsize < dtype(source(node)).itemsize
             inner = self.argument(element, source(node))
             return None if inner is None or (narrows and inner.atoms(sympy.Dummy)) else inner
-        if name in ("add", "sub", "mul", "neg") and not node.kwargs and len(node.args) <= 2:
+        if name in ("add", "sub", "mul", "neg"):
             return self._arithmetic(name, [self.argument(element, arg) for arg in node.args])
         return None
 

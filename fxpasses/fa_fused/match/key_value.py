@@ -18,11 +18,11 @@ from fa_fused.graph.nodes import (
     is_tensor,
     is_view,
     keeps_order,
-    op_name,
     shape,
     source,
     value,
 )
+from fa_fused.graph.vocabulary import known_op
 from fa_kernels.packed import UNPACK
 from fa_kernels.scheme import FP8_DTYPES
 
@@ -79,7 +79,7 @@ def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
         return Fp8Cache(given["codes"], given["scales"], given["centre"], is_packed=True)
     if codes := _fp8_source(node):
         return Fp8Cache(codes, None)
-    if op_name(node) != "mul":
+    if known_op(node) != "mul":
         return None
     device = value(tensor).device
     for left, scale in (node.args, node.args[::-1]):

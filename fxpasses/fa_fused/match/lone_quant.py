@@ -21,11 +21,11 @@ from fa_fused.graph.nodes import (
     is_tensor,
     is_view,
     keeps_order,
-    op_name,
     shape,
     source,
     value,
 )
+from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import before_widening
 from fa_fused.match.quant import Unfusable, match_quant
 from fa_fused.match.scale_formula import clamp_bounds
@@ -95,12 +95,12 @@ def _called(node: fx.Node) -> LoneQuant:
 
 def _scaled_tensor(codes: fx.Node) -> fx.Node | None:
     node = source(codes)
-    while op_name(node) not in ("mul", "div"):
+    while known_op(node) not in ("mul", "div"):
         clamped = [x for x in node.all_input_nodes if clamp_bounds(node, x)]
         if not (clamped or is_view(node) or is_float_cast(node)):
             return None
         node = clamped[0] if clamped else source(node)
-    operands = node.args[: 2 if op_name(node) == "mul" else 1]
+    operands = node.args[: 2 if known_op(node) == "mul" else 1]
     whole = [x for x in operands if is_tensor(x) and shape(x) == shape(node)]  # type: ignore[arg-type]
     return whole[0] if whole and shape(node) else None  # type: ignore[return-value]
 

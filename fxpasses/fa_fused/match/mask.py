@@ -15,13 +15,23 @@ import sympy
 import torch
 from torch import fx
 
-from fa_fused.graph.nodes import CONVERT, arguments, constant, dtype, is_tensor, op_name, source
+from fa_fused.graph.nodes import (
+    CONVERT,
+    arguments,
+    constant,
+    dtype,
+    is_float_cast,
+    is_tensor,
+    source,
+)
+from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.indexing import BATCH, HEAD, KEY, QUERY, Element, Evaluator, operand
 from fa_kernels.call import HIDING_GAP
 
 # name: (sign, strict), for sign * (left - right) + strict <= 0
 _ORDERINGS = {"le": (1, 0), "lt": (1, 1), "ge": (-1, 0), "gt": (-1, 1)}
 _ANDS, _ORS = ("bitwise_and", "logical_and", "mul"), ("bitwise_or", "logical_or")
+_MOST_FLAGS = 8  # beyond that, the tensor that combines them is cheaper to use
 
 
 class Flags(NamedTuple):
@@ -41,14 +51,19 @@ class Mask:
     flags: tuple[Flags, ...] = ()
     causal: bool = False
     bias: Element | None = None  # additive; it excludes all other parts but ``causal``
+    has_finite_fill: bool = False  # of an additive mask that it stands for
 
     def __and__(self, other: Mask) -> Mask:
-        return Mask(
-            self.firsts + other.firsts,
-            self.ends + other.ends,
-            self.segments + other.segments,
-            self.flags + other.flags,
+        firsts, ends, segments, flags = (
+            tuple(dict.fromkeys(getattr(self, part) + getattr(other, part)))
+            for part in ("firsts", "ends", "segments", "flags")
         )
+        has_finite_fill = self.has_finite_fill or other.has_finite_fill
+        return Mask(firsts, ends, segments, flags, has_finite_fill=has_finite_fill)
+
+    @property
+    def hides_all(self) -> bool:
+        return 0 in self.ends
 
 
 _ALL, _NOTHING = Mask(), Mask(ends=(sympy.Integer(0),))
@@ -57,7 +72,7 @@ _ALL, _NOTHING = Mask(), Mask(ends=(sympy.Integer(0),))
 def _operands(element: Element) -> list[Element]:
     """What a pointwise op reads, or nothing unless all its arguments are tensors."""
     args: Any = element.node.args
-    if element.node.kwargs or not all(map(is_tensor, args)):
+    if not all(map(is_tensor, args)):
         return []
     return [operand(element, arg) for arg in args]
 
@@ -87,9 +102,8 @@ class MaskProver(Evaluator):
         ]
         return dataclasses.replace(
             mask,
-            firsts=tuple(dict.fromkeys(firsts)),
+            firsts=tuple(firsts),
             ends=tuple(edge for edge in dict.fromkeys(ends) if edge != diagonal),
-            flags=tuple(dict.fromkeys(mask.flags)),
             causal=diagonal in ends,
         )
 
@@ -105,14 +119,15 @@ class MaskProver(Evaluator):
 
     def _truth(self, element: Element, negated: bool) -> Mask | None:
         """Where the element is non-zero, or zero if ``negated``."""
-        found = self._structure(element, negated)
-        if found is None and dtype(element.node) == torch.bool and self.is_window(element):
+        found = self.once(self._structure, element, negated)
+        is_simple = found is not None and len(found.flags) <= _MOST_FLAGS
+        if not is_simple and dtype(element.node) == torch.bool and self.is_window(element):
             return Mask(flags=(Flags(element, negated),))
         return found
 
     def _structure(self, element: Element, negated: bool) -> Mask | None:
         node = element.node
-        name = op_name(node)
+        name = known_op(node)
         if (number := constant(node)) is not None:
             return _ALL if bool(number) != negated else _NOTHING
         if origin := self.behind(element):
@@ -131,7 +146,7 @@ class MaskProver(Evaluator):
                 return None
             if (name in _ORS) == negated:
                 return a & b
-            return _ALL if _ALL in (a, b) else a if b == _NOTHING else b if a == _NOTHING else None
+            return _ALL if _ALL in (a, b) else a if b.hides_all else b if a.hides_all else None
         if name in _ORDERINGS:
             return self._ordering(element, negated)
         if name in ("eq", "ne"):
@@ -142,21 +157,26 @@ class MaskProver(Evaluator):
         """``where(condition, a, b)`` with one side that hides, as tril and triu make."""
         condition, a, b = _operands(element)
         for kept, hidden, flips in ((a, b, False), (b, a, True)):
-            if self._truth(hidden, negated) == _NOTHING:
+            if (fill := self._truth(hidden, negated)) and fill.hides_all:
                 left, right = self._truth(condition, flips), self._truth(kept, negated)
                 return left & right if left and right else None
         return None
 
     def _ordering(self, element: Element, negated: bool) -> Mask | None:
-        left, right = element.node.args
-        sign, strict = _ORDERINGS[op_name(element.node)]
+        sign, strict = _ORDERINGS[known_op(element.node)]
         if negated:
             sign, strict = -sign, 1 - strict
-        assert isinstance(left, fx.Node)
-        limit, inner = self.argument(element, right), self._smallest(operand(element, left))
+        if (sides := self.compared(element)) is None:
+            return None
+        inner = self._smallest(operand(element, source(element.node)))
         # abs(x) <= w is both x <= w and -x <= w.
-        is_band = sign == 1 and op_name(inner.node) == "abs"
-        term = self.integer(operand(inner, source(inner.node)) if is_band else inner)
+        is_band = sign == 1 and known_op(inner.node) == "abs"
+        term, limit = sides
+        term = self.integer(operand(inner, source(inner.node))) if is_band else term
+        if term is not None and self.leaves_of(sympy.expand(term - limit)):
+            left, right = element.node.args
+            term = term if is_band else self._as_computed(element, left, term)
+            limit = self._as_computed(element, right, limit)
         if term is None or limit is None:
             return None
         found = _ALL
@@ -166,6 +186,12 @@ class MaskProver(Evaluator):
                 return None
             found &= edge
         return found
+
+    def _as_computed(self, element: Element, arg: Any, side: sympy.Expr) -> sympy.Expr | None:
+        """A side that is the same for all keys is read from the program, overflow and all."""
+        if side.has(KEY) or side in self.leaves or not self.leaves_of(side):
+            return side
+        return self.leaf(self._smallest(operand(element, arg)))
 
     def _not_positive(self, term: sympy.Expr) -> Mask | None:
         slope = term.coeff(KEY)
@@ -180,8 +206,8 @@ class MaskProver(Evaluator):
 
     def _equality(self, element: Element, equal: bool) -> Mask | None:
         node = element.node
-        a, b = (self.argument(element, arg) for arg in node.args)
-        if a is not None and b is not None:
+        if sides := self.compared(element):
+            a, b = sides
             if (a - b).is_Integer:
                 return _ALL if (a == b) == equal else _NOTHING
             if equal and (ids := self._segment_ids(a, b) or self._segment_ids(b, a)):
@@ -195,7 +221,7 @@ class MaskProver(Evaluator):
         if of_query not in self.leaves or of_key not in self.leaves:
             return None
         (node, index), at_query = self.leaves[of_key], self.leaves[of_query]
-        if op_name(node) != "cumsum" or not index or index[arguments(node)["dim"]] != KEY:
+        if known_op(node) != "cumsum" or not index or index[arguments(node)["dim"]] != KEY:
             return None
         counted = source(node)
         counts_flags = (
@@ -213,35 +239,32 @@ class MaskProver(Evaluator):
 
         A finite value hides a key only beside a visible one: a row with none still averages V.
         """
-        fills: list[float] = []
-        found = self._zeros_of(element, fills)
-        if found is None or all(fill == -math.inf for fill in fills):
+        found = self.once(self._zeros_of, element)
+        if found is None or not found.has_finite_fill:
             return found
         firsts = (0, *found.firsts)
         ends = (self.extents[KEY], *found.ends, *[QUERY + 1] * causal)
         has_key = all(self._never_negative(end - first - 1) for first in firsts for end in ends)
         return found if has_key and not found.flags and not found.segments else None
 
-    def _zeros_of(self, element: Element, fills: list[float]) -> Mask | None:
+    def _zeros_of(self, element: Element) -> Mask | None:
         node = element.node
         if (number := constant(node)) is not None:
             if number <= -HIDING_GAP:
-                fills.append(number)
-                return _NOTHING
+                return dataclasses.replace(_NOTHING, has_finite_fill=number != -math.inf)
             return _ALL if number == 0 else None
         if origin := self.behind(element):
-            return self._zeros_of(origin, fills)
-        if node.target is CONVERT and dtype(source(node)).is_floating_point:
-            return self._zeros_of(operand(element, source(node)), fills)
-        if op_name(node) not in ("where", "add") or not _operands(element):
+            return self.once(self._zeros_of, origin)
+        if is_float_cast(node):
+            return self.once(self._zeros_of, operand(element, source(node)))
+        if known_op(node) not in ("where", "add") or not _operands(element):
             return None
         *condition, a, b = _operands(element)
-        left, right = self._zeros_of(a, fills), self._zeros_of(b, fills)
+        left, right = self.once(self._zeros_of, a), self.once(self._zeros_of, b)
         if left is None or right is None:
             return None
         if not condition:
             return left & right
-        if _NOTHING not in (left, right):
-            return None
-        chosen = self._truth(condition[0], left == _NOTHING)
-        return chosen and chosen & (right if left == _NOTHING else left)
+        hidden, kept = (left, right) if left.hides_all else (right, left)
+        chosen = self._truth(condition[0], left.hides_all) if hidden.hides_all else None
+        return chosen and chosen & kept & Mask(has_finite_fill=hidden.has_finite_fill)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -16,32 +13,12 @@ from fa_fused.graph.nodes import (
     dtype,
     is_float_cast,
     is_tensor,
-    op_name,
     shape,
     source,
 )
+from fa_fused.graph.vocabulary import known_op
+from fa_fused.match.activations import activation_kind, only_input
 from fa_kernels.quant_call import Producer
-
-_SMOOTH_OPS: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "pow": operator.pow,
-    "neg": operator.neg,
-    "reciprocal": lambda x: 1 / x,
-    "exp": math.exp,
-    "tanh": math.tanh,
-    "erf": math.erf,
-    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
-}
-_ACTIVATIONS: dict[str, Callable[[float], float]] = {
-    "silu": lambda x: x / (1 + math.exp(-x)),
-    "gelu": lambda x: x * (1 + math.erf(x / 2**0.5)) / 2,
-    "gelu_tanh": lambda x: x * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-}
-_PROBES = [sign * 1.4**power for power in range(-12, 16) for sign in (1, -1)]
-_MOST_ACTIVATION_OPS = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +46,7 @@ def _before_casts(node: Any) -> Any:
 
 def _operands(node: Any, name: str) -> list[tuple[Any, Any]]:
     """Both orders of the operands, if ``node`` is that commutative op."""
-    if not is_tensor(node) or op_name(node) != name or len(node.args) != 2 or node.kwargs:
-        return []
-    return [node.args, node.args[::-1]]
+    return [node.args, node.args[::-1]] if known_op(node) == name else []
 
 
 def match_norm(result: fx.Node) -> Produced | None:
@@ -84,6 +59,7 @@ def match_norm(result: fx.Node) -> Produced | None:
         x, eps = found
         weight, offset = _weight(weight)
         is_by_channel = is_tensor(weight) and shape(weight) == shape(x)[-1:]
+        is_by_channel = is_by_channel and dtype(weight).is_floating_point
         if shape(x) == shape(result) and (is_by_channel or normed is node):
             return Produced(Producer("rms_norm", eps, offset), x, weight=weight)
     return None
@@ -105,7 +81,7 @@ def _unweighted_norm(node: Any) -> tuple[fx.Node, float] | None:
     quotients += [(*pair, "sqrt") for pair in _operands(node, "div")[:1]]
     for x, root, name in quotients:
         root = _before_casts(root)
-        if not (is_tensor(x) and is_tensor(root) and op_name(root) == name):
+        if not (is_tensor(x) and is_tensor(root) and known_op(root) == name):
             continue
         x = before_widening(x)
         for mean, eps in _operands(source(root), "add"):
@@ -115,13 +91,13 @@ def _unweighted_norm(node: Any) -> tuple[fx.Node, float] | None:
 
 
 def _is_mean_square(mean: Any, x: fx.Node) -> bool:
-    if not is_tensor(mean) or op_name(mean) != "mean":
+    if known_op(mean) != "mean":
         return False
     given, square = arguments(mean), _before_casts(source(mean))
     if not given.get("keepdim") or list(given["dim"] or ()) not in ([-1], [len(shape(x)) - 1]):
         return False
-    is_power = op_name(square) == "pow" and constant(square.args[1]) == 2
-    factors = square.args[:1] if is_power else square.args if op_name(square) == "mul" else [None]
+    is_power = known_op(square) == "pow" and constant(square.args[1]) == 2
+    factors = square.args[:1] if is_power else square.args if known_op(square) == "mul" else [None]
     return all(is_tensor(factor) and before_widening(factor) is x for factor in factors)
 
 
@@ -140,54 +116,12 @@ def match_activation(result: fx.Node) -> Produced | None:
     """SiLU or GELU, alone or times another tensor."""
     node = _before_casts(result)
     for gated, other in [(node, None), *_operands(node, "mul")]:
-        x = _only_input(gated) if is_tensor(gated) else None
-        if x is None or shape(x) != shape(result) or not (kind := _activation_kind(gated, x)):
+        x = only_input(gated) if is_tensor(gated) else None
+        if x is None or shape(x) != shape(result) or not (kind := activation_kind(gated, x)):
             continue
         if other is None:
             return Produced(Producer(kind), x)
         other = before_widening(other) if is_tensor(other) else None
         if other is not None and (shape(other), dtype(other)) == (shape(x), dtype(x)):
             return Produced(Producer(kind), x, other)
-    return None
-
-
-def _is_smooth(node: fx.Node) -> bool:
-    return is_float_cast(node) or (op_name(node) in _SMOOTH_OPS and not node.kwargs)
-
-
-def _only_input(result: fx.Node) -> fx.Node | None:
-    """The one tensor that smooth, elementwise ops compute ``result`` from."""
-    inputs: set[fx.Node] = set()
-    pending = [result]
-    for _ in range(_MOST_ACTIVATION_OPS):
-        if not pending:
-            return inputs.pop() if len(inputs) == 1 else None
-        node = pending.pop()
-        if _is_smooth(node):
-            pending += node.all_input_nodes
-        elif constant(node) is None:
-            inputs.add(node)
-    return None
-
-
-def _activation_kind(result: fx.Node, x: fx.Node) -> str | None:
-    """Told by its values, so that every spelling matches. Smooth ops can hide no other shape."""
-
-    def evaluate(node: Any, at: float) -> float:
-        if node is x:
-            return at
-        if (number := constant(node)) is not None:
-            return number
-        operands = (evaluate(arg, at) for arg in node.args[: 1 if is_float_cast(node) else None])
-        return next(operands) if is_float_cast(node) else _SMOOTH_OPS[op_name(node)](*operands)
-
-    if not is_tensor(x) or not dtype(x).is_floating_point:
-        return None
-    try:
-        values = [evaluate(result, at) for at in _PROBES]
-        for kind, function in _ACTIVATIONS.items():
-            if all(abs(y - function(at)) < 1e-6 for at, y in zip(_PROBES, values, strict=True)):
-                return kind
-    except ArithmeticError:
-        pass
     return None

@@ -29,6 +29,7 @@ from fa_fused.graph.nodes import (
     shape,
     value,
 )
+from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.scale_formula import Formula, clamp_bounds
 from fa_kernels.scheme import QuantScheme
 
@@ -86,7 +87,7 @@ def match_quant(
         quant = _quant_along(path, own, views, width)
         return dataclasses.replace(quant, is_only_use=own == others)
     for user, _ in others:
-        if op_name(user) != "abs":
+        if known_op(user) != "abs":
             use = "returned" if user.op == "output" else f"used by {op_name(user) or user.name}"
             raise NoMatch(f"the output is also {use} before it is quantized")
     return _quant_along(path, others, views, width)
@@ -96,7 +97,7 @@ def _leads_to(magnitude: fx.Node, scale: Any) -> bool:
     """Whether ``scale`` is computed from this ``abs``, by ops of one tensor each."""
     while isinstance(scale, fx.Node) and scale is not magnitude:
         scale = next((x for x in scale.all_input_nodes if _varies(x)), None)
-    return scale is magnitude and op_name(magnitude) == "abs"
+    return scale is magnitude and known_op(magnitude) == "abs"
 
 
 def _varies(node: fx.Node) -> bool:
@@ -145,8 +146,8 @@ def _views(root: fx.Node, layout: Layout) -> dict[fx.Node, Layout]:
 def _path_to_cast(first: fx.Node, operand: fx.Node, layout: Layout) -> _Path | None:
     nodes: list[fx.Node] = []
     scale: Any = 1.0
-    name, node = op_name(first), operand
-    if name == "mul" or (name == "div" and first.args[0] is operand and not first.kwargs):
+    name, node = known_op(first), operand
+    if name == "mul" or (name == "div" and first.args[0] is operand):
         scale, node = first.args[first.args[0] is operand], first
         nodes.append(first)
     low, high = -math.inf, math.inf
@@ -172,7 +173,7 @@ def _dynamic_quant(
     scheme: QuantScheme, path: _Path, magnitudes: dict[fx.Node, Layout], width: int
 ) -> Quant:
     uses = [(user, node) for node in magnitudes for user in node.users if user not in magnitudes]
-    if len(uses) != 1 or op_name(uses[0][0]) not in ("amax", "max"):
+    if len(uses) != 1 or known_op(uses[0][0]) not in ("amax", "max"):
         raise Unfusable("the scale is not taken from one amax")
     amax, amax_layout, group = _reduction(uses[0][0], magnitudes[uses[0][1]])
     tree = _scale_tree(amax, amax_layout)

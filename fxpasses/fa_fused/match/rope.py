@@ -6,7 +6,9 @@ reshapes of the last dimension. So one rule covers every spelling.
 
 from __future__ import annotations
 
+import collections
 import functools
+import operator
 from typing import NamedTuple
 
 from torch import fx
@@ -18,10 +20,10 @@ from fa_fused.graph.nodes import (
     is_float_cast,
     is_tensor,
     keeps_order,
-    op_name,
     shape,
     source,
 )
+from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import before_widening
 from fa_kernels.heads_call import Rotation
 
@@ -46,7 +48,9 @@ class _Term(NamedTuple):
 def match_rope(result: fx.Node) -> Rope | None:
     try:
         tracer = _Tracer(result)
-        channels = [set(tracer.terms(result, (c,), False)) for c in range(tracer.dim)]
+        channels = [
+            collections.Counter(tracer.terms(result, (c,), False)) for c in range(tracer.dim)
+        ]
     except NoMatch:
         return None
     own = {term.channel == 0: term for term in channels[0]}
@@ -63,7 +67,8 @@ def match_rope(result: fx.Node) -> Rope | None:
     return None
 
 
-def _channels_of(rope: Rope, dim: int) -> list[set[_Term]]:
+def _channels_of(rope: Rope, dim: int) -> list[collections.Counter[_Term]]:
+    """Counted, because a term that is added twice is another formula."""
     rotation, x, cos, sin = rope
     channels = [{_Term(x, channel)} for channel in range(dim)]
     for pair in range(rotation.pairs):
@@ -71,7 +76,7 @@ def _channels_of(rope: Rope, dim: int) -> list[set[_Term]]:
         for own, other, sign in ((a, b, -1), (b, a, 1)):
             entry = pair if rotation.compact else own
             channels[own] = {_Term(x, own, 1, cos, entry), _Term(x, other, sign, sin, entry)}
-    return channels
+    return [collections.Counter(terms) for terms in channels]
 
 
 class _Tracer:
@@ -81,10 +86,10 @@ class _Tracer:
         *self._leading, dim = shape(result)
         if not dim.is_Integer:
             raise NoMatch
-        self.dim, self._result = int(dim), result
+        self.dim, self._result, self._in_sum = int(dim), result, False
         # Each channel asks the same questions of the same nodes.
         self._trailing = functools.cache(self._trailing_sizes)
-        self._shape, self._name = functools.cache(shape), functools.cache(op_name)
+        self._shape, self._name = functools.cache(shape), functools.cache(known_op)
         self._arguments, self._narrow = functools.cache(arguments), functools.cache(before_widening)
         self._keeps_order = functools.cache(keeps_order)
 
@@ -113,7 +118,10 @@ class _Tracer:
             return self.terms(source(node), _reshaped(index, sizes, inner), in_product)
         if is_whole:
             return [_Term(node, index[0])]
-        if not name and self._name(split := source(node)) in ("split", "split_with_sizes"):
+        if node.target is operator.getitem and self._name(split := source(node)) in (
+            "split",
+            "split_with_sizes",
+        ):
             return self._piece(split, node.args[1], index)  # type: ignore[arg-type]
         raise NoMatch
 
@@ -124,16 +132,17 @@ class _Tracer:
         return axis
 
     def _arithmetic(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
-        if node.kwargs or not all(map(is_tensor, node.args)):
+        if not all(map(is_tensor, node.args)):
             raise NoMatch
         a, b = node.all_input_nodes * (3 - len(node.all_input_nodes))
         if self._name(node) != "mul":
-            if self._trailing(a) != self._trailing(b):
+            # A rotation has two terms, and sums of sums could reach back through the whole model.
+            if self._in_sum or self._trailing(a) != self._trailing(b):
                 raise NoMatch
-            second = self.terms(b, index, False)
-            return self.terms(a, index, False) + (
-                _negated(second) if self._name(node) == "sub" else second
-            )
+            self._in_sum = True
+            first, second = self.terms(a, index, False), self.terms(b, index, False)
+            self._in_sum = False
+            return first + (_negated(second) if self._name(node) == "sub" else second)
         data, table = (a, b) if self._shape(a) == self._shape(node) else (b, a)
         if (
             len(index) != 1

@@ -8,7 +8,8 @@ import math
 import torch
 from torch import fx
 
-from fa_fused.graph.nodes import arguments, constant, dtype, is_float_cast, is_view, op_name
+from fa_fused.graph.nodes import arguments, constant, dtype, is_float_cast, is_view
+from fa_fused.graph.vocabulary import known_op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Formula:
         """The formula of ``node``, given that ``operand`` has this one."""
         if is_view(node):
             return self
-        if not op_name(node) or not dtype(node).is_floating_point:
+        if not (known_op(node) or is_float_cast(node)) or not dtype(node).is_floating_point:
             return None
         if bounds := clamp_bounds(node, operand):
             return self._clamped(*bounds)
@@ -58,11 +59,11 @@ class Formula:
         return dataclasses.replace(result, rounding=dtype(node))
 
     def _arithmetic(self, node: fx.Node, operand: fx.Node) -> Formula | None:
-        name = op_name(node)
+        name = known_op(node)
         flipped = dataclasses.replace(self, inverse=not self.inverse, rounding=torch.float32)
         if name == "reciprocal":
             return flipped
-        if name not in ("mul", "div", "add") or len(node.args) != 2 or node.kwargs:
+        if name not in ("mul", "div", "add"):
             return None
         comes_first = node.args[0] is operand
         number = constant(node.args[comes_first])
@@ -80,7 +81,7 @@ class Formula:
 
 def clamp_bounds(node: fx.Node, operand: fx.Node) -> tuple[float, float] | None:
     """The constant bounds that ``node`` clamps ``operand`` to, if it is a clamp."""
-    name = op_name(node)
+    name = known_op(node)
     if name in ("clamp", "clamp_min", "clamp_max") and node.args[0] is operand:
         given = arguments(node)
         low, high = given.get("min"), given.get("max")

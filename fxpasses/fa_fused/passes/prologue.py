@@ -14,17 +14,20 @@ from fa_fused.config import Settings
 from fa_fused.graph import fusability
 from fa_fused.graph.axes import Axes, arranged, behind_axis_views
 from fa_fused.graph.builder import Builder, is_heads_first
+from fa_fused.graph.layout import Axis, are_apart
 from fa_fused.graph.nodes import (
     NoMatch,
     arguments,
     aten,
     dtype,
+    expression,
     is_tensor,
     op_name,
     shape,
     source,
     value,
 )
+from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
 from fa_fused.report import Site
@@ -83,7 +86,7 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}
     tensors |= {"q_weight": queries.weight, "k_weight": keys.weight}  # type: ignore[dict-item]
     options = vars(queries.rotation) | route | {"heads_first": is_dense and is_heads_first(q)}
-    if store and _can_follow(store, keys):
+    if store and _can_follow(store, queries, keys):
         node = builder.call_anew(
             torch_private.FUNCTIONALIZED, store.op, **tensors, **store.arguments, **options
         )
@@ -100,9 +103,14 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     return " + ".join(step for step in steps if step)
 
 
-def _can_follow(store: _Store, keys: _Rotated) -> bool:
+def _can_follow(store: _Store, queries: _Rotated, keys: _Rotated) -> bool:
     dim = int(shape(keys.x)[3])
     if store.op is ROPE_AND_PACK and not 2 * keys.rotation.pairs == dim == power_of_two(dim):
+        return False
+    # The kernel's blocks run in any order, so none may read what another writes.
+    read = (queries.x, keys.x, keys.cos, keys.sin, store.arguments["v"], store.arguments["slots"])
+    written = store.arguments["_all_bases"]
+    if any(torch_private.share_memory(value(a), value(b)) for a in read for b in written):
         return False
     return len(store.k.users) == 1 and shape(store.arguments["v"])[:3] == shape(keys.x)[:3]
 
@@ -120,15 +128,28 @@ def _are_alike(q: _Rotated, k: _Rotated) -> bool:
     return is_same_size and q.rotation == k.rotation and tables
 
 
-def _is_same_table(a: Any, b: Any) -> bool:
+def _is_same_table(a: fx.Node, b: fx.Node) -> bool:
     """Q and K may each prepare the tables for themselves, in the same way."""
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_is_same_table, a, b))
-    if a == b or not (isinstance(a, fx.Node) and isinstance(b, fx.Node)):
-        return bool(a == b)
-    is_preparation = fusability.is_free(a) or op_name(a) in _TABLE_OPS
-    is_same_op = (a.target, a.kwargs) == (b.target, b.kwargs)
-    return is_preparation and is_same_op and _is_same_table(a.args, b.args)
+    pairs = [(a, b)]
+    for a, b in pairs:
+        if a is b:
+            continue
+        is_preparation = fusability.is_free(a) or op_name(a) in _TABLE_OPS
+        (a_form, a_inputs), (b_form, b_inputs) = _form(a), _form(b)
+        if not is_preparation or a_form != b_form:
+            return False
+        pairs += [
+            pair
+            for pair in dict.fromkeys(zip(a_inputs, b_inputs, strict=True))
+            if pair not in pairs
+        ]
+    return True
+
+
+def _form(node: fx.Node) -> tuple[Any, list[fx.Node]]:
+    """The op with all its arguments but the nodes, and those nodes."""
+    inputs: list[fx.Node] = []
+    return (node.target, fx.map_arg((node.args, node.kwargs), inputs.append)), inputs
 
 
 def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
@@ -169,7 +190,7 @@ def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
             or value(positions).device != value(k).device
             or (*cache[:2], *shape(positions), cache[3]) != new
             or dtype(given["self"]) != dtype(given["values"])
-            or value(given["self"]).stride(3) != 1
+            or not _is_writable(given["self"])
         ):
             return None
     if torch_private.share_memory(*map(value, caches)):
@@ -180,18 +201,24 @@ def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
     return _Store(keys["values"], stored | {"place": "run" if start else "position"}, {k: 1, v: 2})
 
 
+def _is_writable(cache: fx.Node) -> bool:
+    """``index_put`` also takes a tensor whose elements share memory, such as an expanded one."""
+    sizes, strides = shape(cache), tuple(map(expression, value(cache).stride()))
+    axes = [Axis(*pair) for pair in zip(sizes, strides, strict=True)]
+    # torch 2.11 copies a view from the wrong place, if it has to keep the original.
+    is_own = cache.op == "placeholder" or expression(value(cache).storage_offset()) == 0
+    return is_own and strides[3] == 1 and are_apart(axes)
+
+
 def _start_of_run(positions: fx.Node) -> fx.Node | None:
     """``start`` in ``arange(n) + start``, which then needs no launch of its own."""
-    if positions.target is not aten.add.Tensor or positions.kwargs:
+    if known_op(positions) != "add" or dtype(positions) != torch.int64:
         return None
-    operands = positions.all_input_nodes
-    for steps, start in itertools.permutations(operands, 2):
-        is_count = op_name(steps) == "iota" and (steps.kwargs["start"], steps.kwargs["step"]) == (
-            0,
-            1,
-        )
-        is_alike = value(start).device == value(steps).device if is_tensor(start) else False
-        if is_count and is_alike and shape(start) == () and dtype(positions) == torch.int64:
+    for steps, start in itertools.permutations(positions.all_input_nodes, 2):
+        given = arguments(steps) if known_op(steps) == "iota" else {}
+        is_count = (given.get("start"), given.get("step")) == (0, 1)
+        is_alike = is_count and is_tensor(start) and value(start).device == value(steps).device
+        if is_alike and shape(start) == () and dtype(start) in (torch.int32, torch.int64):
             return start
     return None
 

@@ -12,12 +12,14 @@ from torch import fx
 
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.layout import ONE
-from fa_fused.graph.nodes import aten, dtype, shape, value
+from fa_fused.graph.nodes import aten, dtype, is_tensor, shape, value
 from fa_fused.match.indexing import AXES, BATCH, KEY, QUERY, Element, axis_and_offset
+from fa_fused.match.integers import wrapped
 from fa_fused.match.mask import Flags, Mask, MaskProver
 from fa_kernels.call import MaskKind, mask_kind_of
 
 _NO_END = 2**31 - 1
+_FAR = 2**62
 
 
 class MaskInputs(NamedTuple):
@@ -108,20 +110,44 @@ class MaskWriter:
         return self._builder.reshape(positions, [extent if a is axis else ONE for a in AXES])
 
     def _linear(self, edge: sympy.Expr) -> fx.Node:
-        builder, leaves = self._builder, self._prover.leaves
-        total, rest = None, edge
-        for symbol in (BATCH, QUERY, *sorted(edge.free_symbols & leaves.keys(), key=str)):
-            if (weight := edge.coeff(symbol)) == 0:
-                continue
-            rest = sympy.expand(rest - weight * symbol)
-            term = self._window(leaves[symbol]) if symbol in leaves else self._positions(symbol)
-            term = builder.cast(term, torch.int64)
+        """``edge``. One that lies far outside the keys only keeps its sign, so it cannot wrap."""
+        builder, call, prover = self._builder, self._builder.call, self._prover
+        leaves = prover.leaves_of(edge)
+        terms = [(self._positions(x), edge.coeff(x)) for x in (BATCH, QUERY) if edge.has(x)]
+        terms += [(self._leaf(prover.leaves[leaf]), edge.coeff(leaf)) for leaf in leaves]
+        rest = edge.subs(dict.fromkeys((BATCH, QUERY, *leaves), 0))
+        wide = [n for n in range(-len(leaves), 0) if dtype(terms[n][0]) == torch.int64]
+        if prover.reach(edge) < _NO_END and len(wide) < 2:
+            for n in wide:  # one such leaf outweighs all the rest long before it could wrap
+                leaf, weight = terms[n]
+                far = _FAR // int(prover.reach(weight))
+                leaf = call(aten.clamp_max.default, call(aten.clamp_min.default, leaf, -far), far)
+                terms[n] = leaf, weight
+            return self._sum(terms, builder.size(rest), torch.int64)
+        # Large terms may cancel. int64 has the sum right if it is small, and float64 tells that.
+        number, sizes = rest.as_coeff_Add()
+        terms += [(self._fill(builder.size(sizes)), ONE)] * (sizes != 0)
+        exact = self._sum(terms, wrapped(int(number)), torch.int64)
+        rough = self._sum(terms, float(number), torch.float64)
+        for is_beyond, far in ((aten.gt.Scalar, _FAR), (aten.lt.Scalar, -_FAR)):
+            exact = call(aten.where.self, call(is_beyond, rough, far), self._fill(far), exact)
+        return exact
+
+    def _sum(
+        self, terms: list[tuple[fx.Node, sympy.Expr]], number: float | fx.Node, kind: torch.dtype
+    ) -> fx.Node:
+        builder, total = self._builder, None
+        for term, weight in terms:
+            term = builder.cast(term, kind)
             if weight != 1:
                 term = builder.call(aten.mul.Tensor, term, builder.size(weight))
             total = term if total is None else builder.call(aten.add.Tensor, total, term)
         if total is None:
-            return self._fill(builder.size(rest))
-        return total if rest == 0 else builder.call(aten.add.Tensor, total, builder.size(rest))
+            return builder.full([1, 1, 1, 1], number, kind, self._device)
+        return total if number == 0 else builder.call(aten.add.Tensor, total, number)
+
+    def _leaf(self, element: Element) -> fx.Node:
+        return self._window(element) if is_tensor(element.node) else self._fill(element.node)
 
     def _search(self, ids: Element, right: bool) -> fx.Node:
         row = self._window(ids)
