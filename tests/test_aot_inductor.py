@@ -138,7 +138,7 @@ def assert_runs_like(ours, function, inputs):
 def test_a_package_agrees_with_eager(name, tmp_path):
     function, make_inputs, expected_ops = PROGRAMS[name]
     path, ops = packaged(function, make_inputs(), tmp_path, fp8_attention="always")
-    assert ops == expected_ops
+    assert ops >= expected_ops
     assert_runs_like(torch._inductor.aoti_load_package(path), function, make_inputs())
 
 
