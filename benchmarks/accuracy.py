@@ -27,10 +27,10 @@ import harness
 from fa_kernels.call import AttentionInputs
 from fa_kernels.ops import ATTENTION
 from fa_kernels.packed import centre_of
-from fa_kernels.reference.packing import pack
+from fa_kernels.reference.packing import pack, set_free_centre
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-PROMPT_TOKENS = 64  # which set the centre of an FP8Cache
+PROMPT_TOKENS = 64  # which set the centres of an FP8Cache
 # name: (backend, query dtype)
 MODES = {
     "16-bit": ("triton", BF16),
@@ -49,6 +49,7 @@ def attend(mode: str, module: Any, *tensors: Any, scaling: float, **_: Any) -> t
     inputs = AttentionInputs(q, k, v)
     if mode == "FP8Cache":
         centre = centre_of(k[:, :, :PROMPT_TOKENS])
+        set_free_centre(centre, k[:, :, PROMPT_TOKENS, None].float())
         (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
         inputs = AttentionInputs(q, k, v, k_scale, v_scale, k_centre=centre)
     out, _ = ATTENTION(*inputs, scale=scaling, causal=True, **route)

@@ -23,6 +23,7 @@ from fa_kernels.backends import BACKENDS
 from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
 from fa_kernels.cuda.prefill import prefill
 from fa_kernels.cuda.tiles import quantized_tiles
+from fa_kernels.key_groups import GROUP_KEYS
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.selection import Policy, select
@@ -86,6 +87,8 @@ def by_us(
         tiling = prefill_tiling(call)
         tiles, seen = summarize_mask(mask, tiling.rows, tiling.keys)
         inputs = inputs._replace(mask=mask, tiles=tiles, seen=seen)
+        if call.quantizes_keys:
+            inputs = inputs._replace(key_groups=GROUP_KEYS(None, mask, q_len, kv_len, causal))
     if name != "kernel":
         heads_first = name == "auto"  # it may pick torch's kernel, and so gets torch's layout
         return lambda: BACKENDS[backend].run(call, inputs, heads_first)

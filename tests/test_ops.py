@@ -22,7 +22,7 @@ def examples():
     slots, start = torch.tensor([4, 0, 9], device=DEVICE), torch.tensor(2, device=DEVICE)
     tokens, caches = random(3, 2, 64), [random(2, 2, 16, 64) for _ in range(2)]
     codes = [cache.byte() for cache in caches]
-    packed = *codes, random(2, 2, 16, 1), random(2, 2, 16, 1), random(2, 2, 1, 64).float()
+    packed = *codes, random(2, 2, 16, 1), random(2, 2, 16, 1), random(2, 2, 3, 64).float()
     views = [[2, 2, 16, 64, 2048, 1024, 64, 1, offset] for offset in (0, 4096)]
     pages = paged([torch.randn(2, n, 2, 64).unbind() for n in (5, 40, 1)], dtype=q.dtype)
     pages = *(cache.nan_to_num() for cache in pages[:2]), *pages[2:], *[None] * 5
@@ -31,6 +31,7 @@ def examples():
     return {
         "attention": ((q, k, v, *[None] * 10), {"scale": 0.1, "causal": True, **route}),
         "summarize_mask": ((random(2, 1, 70, 200) < 1.5, 64, 64), {}),
+        "group_keys": ((None, random(2, 1, 70, 200) < -1.5, 70, 200, True), {}),
         "paged_attention": ((tokens, *pages), {"window": 9}),
         "routed_paged_attention": ((tokens, *pages, None), route),
         "quantize": ((random(5, 64), None, random(5, 64), random(64)), norm),

@@ -102,6 +102,11 @@ class AttentionCall:
         """Only plain softmax is blind to a shift of a whole row of logits."""
         return self.softcap is None and not self.has_sinks
 
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a key that one query sees may be hidden from another."""
+        return self.causal or self.bounded or self.mask_kind in ("bool", "bias")
+
     def beyond_limits(self) -> str | None:
         """Of the GPU kernels. A symbolic size passes here, and is checked when it is known."""
         tokens = self.paging.tokens if self.paging else (self.batch or 1) * (self.q_len or 1)
@@ -131,7 +136,8 @@ class AttentionInputs(NamedTuple):
     seen: Tensor | None = None
     out_scale: Tensor | None = None  # one element, for a static output quant
     sinks: Tensor | None = None  # fp32 [heads]
-    k_centre: Tensor | None = None  # fp32 [batch, kv_heads, 1, head_dim], if packed
+    k_centre: Tensor | None = None  # fp32 [batch, kv_heads, centres, head_dim], if packed
+    key_groups: Tensor | None = None  # `group_keys` makes it. Without it, K has one centre
 
 
 class PagedInputs(NamedTuple):

@@ -40,7 +40,7 @@ class Write(NamedTuple):
     - "slot": slot ``slots[t]`` of a paged cache, if that exists.
 
     An ``out`` of bytes is a packed cache. Its ``scale`` is then written too, at the same place.
-    A run of one token at position 0 also sets its ``centre``.
+    A single token becomes its first free ``centre``. A run of one at position 0 first frees all.
     """
 
     x: Tensor

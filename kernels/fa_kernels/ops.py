@@ -125,7 +125,7 @@ def _summary_shapes(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]
 ATTENTION = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, Tensor? bounds,"
     " Tensor? span, Tensor? mask, Tensor? tiles, Tensor? seen, Tensor? out_scale,"
-    " Tensor? sinks, Tensor? k_centre, *,"
+    " Tensor? sinks, Tensor? k_centre, Tensor? key_groups=None, *,"
     " float scale, str backend, ScalarType query_dtype, bool causal=False,"
     " str? output_quant=None, bool heads_first=False, str? emulate=None,"
     " bool strict=False, float? softcap=None, bool by_size=False, Tensor? short_tiles=None)"

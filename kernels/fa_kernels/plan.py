@@ -24,6 +24,16 @@ HOPPER_ROWS, HOPPER_KEYS = 128, 128  # of a work item of the CUDA prefill kernel
 MOST_SORTED_ROW_TILES = 1024  # of CUDA paged prefill; more share out evenly enough as they come
 MOST_STATISTICS_CHUNKS = 16  # each tile of keys combines them anew
 
+# A centre of K is judged by samples of this many keys, of which hidden ones drop out. It is too far
+# beyond CENTRE_REACH times their spread, where it would add about 40% to attention's error.
+CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES = 32, 4
+CENTRE_REACH = 2.0
+# In fp32, a row of an additive mask that lies wholly below this leaves nothing of the logits.
+SWALLOWING_BIAS = -(2.0**50)
+
+CACHE_CENTRES = 3  # of a head of a packed cache
+
+_KEYS_PER_GROUP_SLOT = 16
 _L2_SECTION_BYTES = 24 << 20
 _LEAST_SPLIT_KEYS = 128
 _MOST_SPLIT_KEYS = 16384
@@ -163,6 +173,26 @@ def statistics_chunks(call: AttentionCall) -> int:
     assert call.batch is not None and call.kv_len is not None
     filling = ceil_div(4 * _target(call).multiprocessors, call.batch * call.kv_heads)
     return min(filling, ceil_div(call.kv_len, prefill_tiling(call).keys), MOST_STATISTICS_CHUNKS)
+
+
+def key_group_slots(kv_len: int) -> int:
+    """How many groups of keys can have a centre of their own. The length may be symbolic."""
+    return kv_len // _KEYS_PER_GROUP_SLOT + 8
+
+
+def centring_programs(call: AttentionCall) -> int:
+    """How many programs share the groups of one head."""
+    assert call.batch is not None
+    return ceil_div(2 * _target(call).multiprocessors, call.batch * call.kv_heads)
+
+
+def scales_masked_keys(call: AttentionCall) -> bool:
+    """Whether tiles that need a mask read a second copy of K, which has a scale for each key.
+
+    Under its tile's scale, one large key would take the bits of INT8 from the others, even for
+    queries that cannot see it. e4m3 has the range to spare, and a code for NaN.
+    """
+    return call.query_dtype == torch.int8 and call.quantizes_values and call.hides_keys
 
 
 def heads_in_l2(call: AttentionCall) -> int:

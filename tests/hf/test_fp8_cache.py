@@ -39,6 +39,65 @@ def test_an_outlier_spoils_no_other_token():
             assert error < numerics.FP8_OUTPUT
 
 
+def junk_and_real_keys(case, k):
+    """The updates for keys 0..63, of which 48..63 are real, and where those land in the cache."""
+    junk, real = k[:, :, :48] + 30 * torch.randn_like(k[:, :, :1]), k[:, :, 48:]
+    outlier = 10 * k[:, :, :1]
+    return {
+        "left padding": ([torch.cat([junk, real], 2)], 48),
+        "right padding": ([torch.cat([real, junk], 2)], 0),
+        "padding in earlier updates": ([*junk.split(24, 2), real], 48),
+        "a lone first key": ([outlier, real], 1),
+        "a lone first key, then steps": ([outlier, *real.split(1, 2)], 1),
+    }[case]
+
+
+@pytest.mark.parametrize("is_window", [False, True], ids=["full", "window"])
+@pytest.mark.parametrize("bias", [0, 30])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "left padding",
+        "right padding",
+        "padding in earlier updates",
+        "a lone first key",
+        "a lone first key, then steps",
+    ],
+)
+def test_other_keys_do_not_spoil_the_real_ones(case, bias, is_window):
+    """``bias`` is shared by all keys, as Qwen2's is, and does not count towards their size."""
+    config = tiny_config("Mistral", sliding_window=70) if is_window else tiny_config()
+    cache, (k, shared) = fa_fused.hf.FP8Cache(config, 80), states(64)
+    shared = bias * shared[:, :, :1]
+    updates, start = junk_and_real_keys(case, k + shared)
+    for update in updates:
+        held, _ = cache.update(update, update, 0)
+    real = (k + shared)[:, :, 48:]
+    error = numerics.relative_error(held[:, :, start : start + 16] - shared, real - shared)
+    assert error < (1.25 if bias else 1) * numerics.FP8_OUTPUT
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_decode_adds_each_keys_centre_back(backend):
+    """Three clusters of keys, which take different centres, and all get some of the weight."""
+    cache, (k, v), q = new_cache(), states(49), states(1)[0]
+    k[:, :, :16, 0] += 40
+    k[:, :, 32:, 1] += 40
+    q[..., :2] = torch.tensor([0.125, -0.125])
+    cache.update(k[:, :, :48], v[:, :, :48], 0)
+
+    def step(q, k, v):
+        mask = torch.arange(64, device=DEVICE) < 49
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, *cache.update(k, v, 0), mask[None]
+        )
+
+    report = explain(step, q, k[:, :, 48:], v[:, :, 48:], strict=True, attention_backend=backend)
+    assert "unpack_cache" not in report.graphs[0]
+    exact = numerics.exact_attention(q, k, v)
+    assert numerics.relative_error(report.output, exact) < numerics.FP8_ATTENTION
+
+
 @pytest.mark.parametrize("size", [5e-4, 1000])
 def test_nothing_is_left_of_a_warm_up(size):
     used, fresh, (k, v) = new_cache(), new_cache(), states(9) * size

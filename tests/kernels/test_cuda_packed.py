@@ -20,6 +20,8 @@ def packed_case(batch, heads, kv_heads, length, dim, visible=None):
     """Q and the codes, their options, and the real K and V. Hidden keys hold NaN."""
     q, k, v = random_qkv(batch, heads, kv_heads, 1, length, dim)
     k, v = k + 1, v * 2.0 ** torch.randint(-20, 12, (*v.shape[:3], 1), device="cuda")
+    k[:, :, : length // 3] -= 1  # so that the keys choose different centres
+    k[:, :, -length // 3 :] += 0.5
     centre = packed.centre_of(k)
     (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
     real = [packed.UNPACK(*x, torch.float32) for x in ((k, k_scale, centre), (v, v_scale, None))]

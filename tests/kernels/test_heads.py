@@ -52,17 +52,20 @@ def test_against_reference(rotation, place):
     [(64, Rotation(32, eps=1e-6)), (256, Rotation(128, interleaved=True)), (96, None), (40, None)],
 )
 def test_packing_against_reference(dim, rotation, start, tokens):
-    """Only a single token at position 0 sets the centre."""
+    """Only a single token sets a centre, and at position 0 it frees the others."""
     k, v = (torch.randn(2, 2, tokens, 3, dim, device=DEVICE) + 1).bfloat16().transpose(2, 3)
     tables = rotation and Tables(rotation, *torch.randn(2, 2, 1, tokens, dim, device=DEVICE))
     place, slots = ("same", None) if start is None else ("run", torch.tensor(start, device=DEVICE))
-    old_centre, results = torch.rand(2, 3, 1, dim, device=DEVICE), []
+    old_centre, results = torch.rand(2, 3, 3, dim, device=DEVICE) * 2, []
+    old_centre[1, :, 1:] = 0
     for writer, reader in ((heads, packing), (reference, reference_packing)):
         codes = torch.zeros(2, 2, 3, 9, dim, device=DEVICE, dtype=torch.uint8)
         scales, centre = torch.zeros_like(codes[..., :1]).bfloat16(), old_centre.clone()
         stored = Write(k, codes[0], place, scales[0], centre=centre)
         writer.write_heads(None, stored, Write(v, codes[1], place, scales[1]), slots, tables)
-        assert torch.equal(centre, old_centre) == ((start, tokens) != (0, 1))
+        in_use = {(0, 1): [1, 1], (4, 1): [3, 2]}.get((start, tokens), [3, 1])
+        assert centre[:, 0].any(2).sum(1).tolist() == in_use
+        assert torch.equal(centre[:, :, 0], old_centre[:, :, 0]) == ((start, tokens) != (0, 1))
         unpacked = torch.empty(codes.shape, device=DEVICE)
         reader.unpack_into(unpacked[0], codes[0], scales[0], centre)
         reader.unpack_into(unpacked[1], codes[1], scales[1], None)

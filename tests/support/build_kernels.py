@@ -33,7 +33,7 @@ def heads(target, place, **rotation):
     cache, scale = (x.to(programs.E4M3), torch.ones(1)) if place == "slot" else (x, None)
     stored = Write(x, cache, place, scale, x[0, 0, 0])
     if place == "run":
-        stored = Write(x, x.byte(), place, x[..., :1], centre=x.float())
+        stored = Write(x, x.byte(), place, x[..., :1], centre=torch.zeros(1, 8, 3, 128))
         unpack_into(x, stored.out, stored.scale, stored.centre)
     tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
     write_heads(
@@ -73,7 +73,7 @@ def attention(
         options |= {"softcap": 30.0, "sinks": torch.ones(32)}
     if packed:
         options["k_scale"] = options["v_scale"] = torch.ones(1, 8, kv_len, 1).bfloat16()
-        options["k_centre"] = torch.ones(1, 8, 1, dim)
+        options["k_centre"] = torch.ones(1, 8, 3, dim)
     if not page:
         routes.run(by, q, k, k, **options)
         return

@@ -6,6 +6,7 @@ from fa_kernels import ops
 from fa_kernels.backends import BACKENDS
 from fa_kernels.backends.reference import ReferenceBackend
 from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
+from fa_kernels.key_groups import GROUP_KEYS
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.selection import route_for_sizes
@@ -41,6 +42,16 @@ def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None,
     )
 
 
+def key_groups(backend, call, bounds, mask):
+    arguments = bounds, mask, call.q_len, call.kv_len, call.causal
+    groups = GROUP_KEYS(*arguments)
+    if backend == "triton" and not groups.is_cuda:  # there, the op has taken `reference`
+        from fa_kernels.triton.key_groups import group_keys
+
+        group_keys(groups.zero_(), *arguments)
+    return groups
+
+
 def run(backend, q, k, v, heads_first=False, imitates=None, **options):
     """Options are those of `describe`, and the optional tensors of `AttentionInputs`."""
     call = describe(q, k, v, **options)
@@ -53,6 +64,8 @@ def run(backend, q, k, v, heads_first=False, imitates=None, **options):
             from fa_kernels.triton.mask_summary import summarize_mask as summarize
         tiling = prefill_tiling(call)
         tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
+    if call.quantizes_keys and call.centres_keys and (bounds is not None or mask is not None):
+        tensors["key_groups"] = key_groups(backend, call, bounds, mask)
     inputs = AttentionInputs(q, k, v, **tensors)
     if imitates:
         return ReferenceBackend(imitates).run(call, inputs, heads_first)

@@ -12,6 +12,7 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 from fa_fused.torch_private import mark_static
 from fa_kernels.heads_ops import PACK_INTO
 from fa_kernels.packed import UNPACK, centre_of
+from fa_kernels.plan import CACHE_CENTRES
 
 
 class _Packed(StaticLayer):
@@ -27,7 +28,7 @@ class _Packed(StaticLayer):
         super().lazy_initialization(*(x.to(torch.uint8) for x in states))
         self.scales.lazy_initialization(*(x[..., :1].bfloat16() for x in states))
         batch, heads, _, dim = key_states.shape
-        self.centre = key_states.new_zeros((batch, heads, 1, dim), dtype=torch.float32)
+        self.centre = key_states.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
         if not torch.compiler.is_compiling():
             mark_static(self.centre)
 
@@ -52,9 +53,10 @@ class _Packed(StaticLayer):
 
     def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """Returns the codes and the scales to attend to."""
-        # The first keys of each sequence set the centre, so nothing is left of a warm-up run.
+        # The first keys of each sequence set the centres, so nothing is left of a warm-up run.
         if k.shape[2] > 1:  # or else the op does this
-            self.centre.copy_(centre_of(k).where(self.cumulative_length == 0, self.centre))
+            kept = self.centre.where(self.cumulative_length != 0, 0)
+            self.centre.copy_(centre_of(k, kept))
         stores = self.keys, self.values, self.scales.keys, self.scales.values
         PACK_INTO(k, v, *stores, self.centre, self.cumulative_length)
         self.cumulative_length.add_(k.shape[2])
@@ -76,7 +78,9 @@ class _PackedWindow(_Packed, StaticSlidingWindowLayer):
 
     def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         if self.get_seq_length() == 0:
-            self.centre.copy_(centre_of(k))
+            self.centre.zero_()
+        if k.shape[2] > 1:
+            self.centre.copy_(centre_of(k, self.centre))
         codes = [x.new_empty(x.shape, dtype=torch.uint8) for x in (k, v)]
         scales = [x.new_empty((*x.shape[:3], 1), dtype=torch.bfloat16) for x in (k, v)]
         PACK_INTO(k, v, *codes, *scales, self.centre, None)

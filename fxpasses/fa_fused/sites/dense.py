@@ -20,6 +20,7 @@ from fa_fused.match.mask import MaskProver
 from fa_fused.sites.base import Candidate
 from fa_fused.sites.mask_inputs import MaskWriter
 from fa_kernels.call import AttentionCall
+from fa_kernels.key_groups import GROUP_KEYS
 from fa_kernels.ops import ATTENTION, SUMMARIZE_MASK
 from fa_kernels.plan import prefill_tiling
 from fa_kernels.scheme import QuantScheme
@@ -102,10 +103,15 @@ class DenseCandidate(Candidate):
             if route.get("by_size") and call.quantizes_query:
                 short = dataclasses.replace(call, query_dtype=call.dtype)
                 route["short_tiles"] = _summary(builder, mask.dense, short)[0]
+        groups = []
+        if call.quantizes_keys and call.centres_keys and (mask.bounds or mask.dense):
+            lengths = builder.sizes([shape(self._q)[2], shape(k)[2]])
+            groups.append(builder.call(GROUP_KEYS, mask.bounds, mask.dense, *lengths, call.causal))
         node = builder.call_anew(
             ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
             *(mask.bounds, mask.span, mask.dense, tiles, seen, out_scale, sinks, centre),
+            *groups,
             softcap=call.softcap,
             scale=call.scale,
             causal=call.causal,

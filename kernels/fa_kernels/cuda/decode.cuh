@@ -12,7 +12,8 @@
 // and g + 8 of K, and keys 2t, 2t + 1, 2t + 8 and 2t + 9 of V.
 //
 // The including file says where the keys are: `live_keys` is their range, a `Chunk` is 16 of them,
-// and its `Lookup` is loaded a round ahead. If PACKED, K is rotated and each key has its scales.
+// and its `Lookup` is loaded a round ahead. If PACKED, K is rotated, and each key has its scales
+// and its choice among the centres of `centre_row`.
 //
 // Constants: Model, Out, KV_HEADS, GROUP, DIM, ROWS, CHUNKS, WARPS, BLOCKS, FP8_QUERY, SOFTCAP, and
 // those of quant_steps.cuh.
@@ -20,6 +21,7 @@
 
 #include "quant_steps.cuh"
 
+constexpr int CENTRES = 3;  // as in packed.py
 constexpr int OCTETS = ROWS / 8;
 constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
 constexpr int ROW_TILES = (GROUP + ROWS - 1) / ROWS;
@@ -107,6 +109,37 @@ INLINE float load_query(const Params& p, int sequence, int head, bool valid,
   return scale;
 }
 
+// What each choice of a centre adds to each row's logits, in log2 units.
+using Shifts = float[1 + CENTRES][ROWS];
+
+INLINE void find_shifts(const Params& p, Shifts& shifts, int sequence, int kv_head, int first_row) {
+  constexpr int N = DIM / 32;
+  const int channel = threadIdx.x % 32 * N;
+  Vector<float, N> centres[CENTRES];
+  UNROLL
+  for (int c = 0; c < CENTRES; c++) {
+    centres[c] = *(const Vector<float, N>*)(centre_row(p, sequence, kv_head, c) + channel);
+  }
+  for (int row = threadIdx.x / 32; row < ROWS; row += WARPS) {
+    if (first_row + row >= GROUP) {
+      shifts[threadIdx.x % (1 + CENTRES)][row] = 0.0f;
+      continue;
+    }
+    const int head = kv_head * GROUP + first_row + row;
+    const Model* query = p.q + sequence * p.q_strides[0] + head * p.q_strides[1];
+    const auto q = *(const Vector<Model, N>*)(query + channel);
+    shifts[0][row] = 0.0f;
+    UNROLL
+    for (int c = 0; c < CENTRES; c++) {
+      float sum = 0.0f;
+      UNROLL
+      for (int i = 0; i < N; i++) sum += to_float(q.at[i]) * centres[c].at[i];
+      shifts[1 + c][row] = across_lanes<1, 32>(sum, Sum()) * p.scale * LOG2E;
+    }
+  }
+  __syncthreads();
+}
+
 struct Joined {
   float sums[WARPS][LIVE_ROWS][DIM + 4];
   float2 stats[WARPS][LIVE_ROWS];  // maximum and total
@@ -141,7 +174,7 @@ INLINE void finish_row(const Params& p, const Joined& joined, int row, int head,
   }
   const float inverse = 1.0f / total;
   UNROLL
-  for (int i = 0; i < N; i++) sum.at[i] = total == 0.0f ? 0.0f : sum.at[i] * inverse;
+  for (float& x : sum.at) x = total == 0.0f ? 0.0f : saturated<Model>(x * inverse);
   const i64 offset = token_head * DIM + channel;
   if constexpr (QUANT) {
     const float scale =
@@ -226,6 +259,8 @@ INLINE void decode(const Params& p) {
   load_keys(key);
   load_values();
   look_ahead(key + ROUND);
+  __shared__ __align__(8) Shifts shifts;
+  if constexpr (PACKED) find_shifts(p, shifts, sequence, kv_head, first_row);
 
   for (; key < end; key += ROUND) {
     float logits[CHUNKS][OCTETS][4] = {};
@@ -261,6 +296,12 @@ INLINE void decode(const Params& p) {
       for (int i = 0; i < 4 * CHUNKS; i++) {
         float& logit = logits[i / 4][o][i % 4];
         logit *= factor[o][i % 2] * k_scales[i / 4][i % 4 / 2];
+        if constexpr (PACKED) {
+          const u32 bits = __float_as_uint(k_scales[i / 4][i % 4 / 2]);
+          const float2 pair =
+              *(const float2*)&shifts[bits >> 31 << 1 | bits >> 16 & 1][8 * o + 2 * t];
+          logit += i % 2 ? pair.y : pair.x;
+        }
         if (SOFTCAP) logit = soft_capped(logit, p.softcap);
         logit = live[i / 4][i % 4 / 2] ? logit : -INFINITY;
         highest[i % 2] = fmaxf(highest[i % 2], PACKED ? logit + headroom[i / 4][i % 4 / 2] : logit);

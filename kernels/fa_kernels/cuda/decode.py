@@ -69,6 +69,8 @@ def packed_attention(
 ) -> AttentionOutputs:
     q, plan, listed = vectorizable(inputs.q), cuda_plan(call), prefill_tiling(call)
     k, v, k_scales, v_scales = map(_dense, inputs[1:5])
+    assert inputs.k_centre is not None
+    centres = vectorizable(inputs.k_centre)
     is_split = plan.splits > 1
     fused = fused_scheme(call, plan.splits) if is_split else scheme_within_head(call, QUANT_GROUPS)
     outputs = empty_outputs(q, call.value_dim, fused, heads_first)
@@ -84,6 +86,7 @@ def packed_attention(
         v=v,
         k_scales=k_scales,
         v_scales=v_scales,
+        centres=centres,
         bounds=inputs.bounds,
         summary=inputs.tiles,
         seen=inputs.seen,
@@ -91,6 +94,7 @@ def packed_attention(
         out=outputs.out,
         out_scales=outputs.scales,
         q_strides=q.stride()[:2],
+        centre_strides=broadcast_strides(centres, 4)[:3],
         bounds_strides=broadcast_strides(inputs.bounds, 3)[::2],
         summary_stride=summary_strides(inputs.mask, listed.rows, listed.keys)[0],
         seen_stride=broadcast_strides(inputs.seen, 2)[0],

@@ -8,6 +8,7 @@ struct Params {
   const u8* v;
   const u16* k_scales;
   const u16* v_scales;
+  const float* centres;
   const int* bounds;
   const int* summary;  // of a mask, in the format of reference/mask.py
   const u8* seen;
@@ -16,7 +17,7 @@ struct Params {
   float* partial_stats;
   Out* out;
   float* out_scales;
-  i64 q_strides[2], bounds_strides[2], summary_stride, seen_stride;
+  i64 q_strides[2], centre_strides[3], bounds_strides[2], summary_stride, seen_stride;
   int kv_len, end, splits;
   float scale, softcap;
 };
@@ -63,6 +64,11 @@ struct Chunk {
     return has(row) ? uint2{__ldg(p.k_scales + at), __ldg(p.v_scales + at)} : uint2{};
   }
 };
+
+INLINE const float* centre_row(const Params& p, int sequence, int head, int index) {
+  const i64(&strides)[3] = p.centre_strides;
+  return p.centres + sequence * strides[0] + head * strides[1] + index * strides[2];
+}
 
 enum ByHead { Q_SCALE, K_SCALE, V_SCALE, SINK };
 

@@ -57,6 +57,8 @@ INLINE float by_head(const Params& p, ByHead kind, int head, float absent) {
   return read_or(values[kind], head * p.head_strides[kind], absent);
 }
 
+INLINE const float* centre_row(const Params&, int, int, int) { return nullptr; }
+
 constexpr bool PACKED = false;
 #include "decode.cuh"
 

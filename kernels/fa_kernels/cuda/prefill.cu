@@ -16,6 +16,8 @@ struct Params {
   const u8* v;
   const float* k_scales;
   const float* v_scales;
+  const u8* masked_k;
+  const float* masked_scales;
   const int* bounds;
   const u8* mask;
   const int* summary;
@@ -124,16 +126,24 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
   const int lane = threadIdx.x, tiles = (p.kv_len + KEYS - 1) / KEYS;
   const u8* values = nullptr;  // those of the step before
   u32 n = 0;
-  const auto send = [&](const u8* keys, int flags, int first_key, float k_scale, u32 hidden) {
+  // `flat_tile` is negative for a step without keys.
+  const auto send = [&](i64 flat_tile, int flags, int first_key, float k_scale, u32 hidden) {
+    const bool by_key = SCALES_MASKED_KEYS && flags & MASKED;
     const u32 stage = n % STAGES;
     stream.steps.wait_to_write(n);
     Step& step = stream.step[stage];
     if (lane < KEYS / 32) step.hidden[lane] = hidden;
     __syncwarp();
     if (is_leader()) {
-      step.flags = flags, step.first_key = first_key, step.k_scale = k_scale;
-      if (keys) stream.steps.full[stage].copy(stream.k[stage], keys, KEYS * PADDED);
-      if (values) stream.steps.full[stage].copy(stream.v[stage], values, V_TILE * KEYS);
+      Barrier& full = stream.steps.full[stage];
+      step.flags = flags, step.first_key = first_key, step.k_scale = by_key ? 1.0f : k_scale;
+      if (flat_tile >= 0) {
+        const u8* keys = (by_key ? p.masked_k : p.k) + flat_tile * (KEYS * PADDED);
+        full.copy(stream.k[stage], keys, KEYS * PADDED);
+        if (by_key)
+          full.copy(stream.key_scales[stage], p.masked_scales + flat_tile * KEYS, 4 * KEYS);
+      }
+      if (values) full.copy(stream.v[stage], values, V_TILE * KEYS);
     }
     stream.steps.written(n++);
   };
@@ -170,18 +180,18 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
             if (lane == word) hidden = bits;
           }
         }
-        send(p.k + (first_tile + tile) * (KEYS * PADDED), starts | (masked ? MASKED : 0),
-             tile * KEYS, __shfl_sync(ALL_LANES, k_scale, index), hidden);
+        send(first_tile + tile, starts | (masked ? MASKED : 0), tile * KEYS,
+             __shfl_sync(ALL_LANES, k_scale, index), hidden);
         values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
         starts = 0;
       }
     }
     if (starts) {  // these rows see nothing, and get their zeros from one hidden tile
-      send(nullptr, STARTS_ITEM | MASKED, 0, 1.0f, ~0u);
+      send(-1, STARTS_ITEM | MASKED, 0, 1.0f, ~0u);
       values = nullptr;
     }
   }
-  send(nullptr, ENDS_STREAM, 0, 1.0f, 0);
+  send(-1, ENDS_STREAM, 0, 1.0f, 0);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,

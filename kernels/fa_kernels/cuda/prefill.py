@@ -17,6 +17,7 @@ from fa_kernels.plan import (
     heads_in_l2,
     padded_dim,
     prefill_tiling,
+    scales_masked_keys,
 )
 from fa_kernels.scheme import QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides, head_stride, vectorizable
@@ -33,6 +34,7 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
     tiling = cuda_prefill_tiling(call)
     stages = tiling.stages
     rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if call.paging else 0)
+    rows_of_128 += 4 * stages * scales_masked_keys(call)
     return {
         **quant_constants(quant, call.dtype),
         "THREADS": 32 * tiling.warps,
@@ -47,6 +49,7 @@ def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[s
         "SHARED_BYTES": 128 * rows_of_128 + _BOOKKEEPING_BYTES,
         "ROTATES": call.paging is None,
         "HALF_SCORES": has_half_scores(call),
+        "SCALES_MASKED_KEYS": scales_masked_keys(call),
         "DENSE_MASK": call.mask_kind == "bool",
         "SOFTCAP": call.softcap is not None,
         "SINKS": call.has_sinks,

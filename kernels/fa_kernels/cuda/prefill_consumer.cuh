@@ -81,7 +81,7 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
         UNROLL
         for (int i = 0; i < 4; i++) {
           const float sum = sums[8 * (start + run) + i % 2 * 4 + 2 * r + i / 2];
-          x[4 * run + i] = whole == 0.0f ? 0.0f : sum * inverse * v_scale.at[i];
+          x[4 * run + i] = whole == 0.0f ? 0.0f : saturated<Model>(sum * inverse * v_scale.at[i]);
         }
       }
       if constexpr (QUANT) {
@@ -167,7 +167,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (!(flags & ENDS_STREAM)) read_header(n + 1);
 
     mma_wait<0>();
-    scores.finish_mma(products, flags & MASKED, softcap);
+    scores.finish_mma(products, flags & MASKED, stream.key_scales[stage], softcap);
     if (flags & MASKED) hide_keys(scores, rows, stream.step[stage], row, mask);
     stream.steps.read(n++);
 

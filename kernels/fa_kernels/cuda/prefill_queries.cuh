@@ -28,19 +28,14 @@ INLINE void unpack(const Part& part, float (&x)[16]) {
   }
 }
 
-// Combines the lanes that hold one row.
-template <class Combine> INLINE float across_query(float x, Combine combine) {
-  x = across_lanes<4, PADDED == 64 ? 16 : 32>(x, combine);
-  return PADDED == 256 ? across_lanes<1, 2>(x, combine) : x;
-}
-
 // The magnitudes of a row, combined in four chains, as a producer warp is bound by latency.
 template <class Combine> INLINE float over_query(const float (&x)[16], Combine combine) {
   float parts[4];
   UNROLL
   for (int i = 0; i < 16; i++)
     parts[i % 4] = i < 4 ? fabsf(x[i]) : combine(parts[i % 4], fabsf(x[i]));
-  return across_query(combine(combine(parts[0], parts[1]), combine(parts[2], parts[3])), combine);
+  const float own = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+  return across_rotated_row(own, combine);
 }
 
 // A power of two to divide a row's codes by, so that no sum of their products with K's overflows

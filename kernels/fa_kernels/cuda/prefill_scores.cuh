@@ -70,10 +70,19 @@ struct FullScores {
     pin(factor);
   }
 
-  INLINE void finish_mma(Products& products, bool is_masked, float softcap) {
+  INLINE void finish_mma(Products& products, bool is_masked, const float* key_scales,
+                         float softcap) {
     pin(products);
     UNROLL
     for (int i = 0; i < 64; i++) logits[i] = float(products[i]);
+    if (SCALES_MASKED_KEYS && is_masked) {
+      UNROLL
+      for (int i = 0; i < 64; i += 4) {
+        const float2 pair = *(const float2*)(key_scales + 2 * i + threadIdx.x % 4 * 2);
+        UNROLL
+        for (int j = 0; j < 4; j++) logits[i + j] *= j % 2 ? pair.y : pair.x;
+      }
+    }
     if (!SOFTCAP && !is_masked) return;
     UNROLL
     for (int i = 0; i < 64; i++) {
@@ -167,7 +176,7 @@ struct HalfScores {
     pin(factor), pin(unit);
   }
 
-  INLINE void finish_mma(Products& products, bool, float) {
+  INLINE void finish_mma(Products& products, bool, const float*, float) {
     pin(products);
     UNROLL
     for (int i = 0; i < 32; i++) pairs[i] = products[i];

@@ -9,7 +9,7 @@
 // channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
 // follow the channels, which makes the tensor cores add up the weights as well.
 //
-// Constants: PADDED, V_TILE, STAGES.
+// Constants: PADDED, V_TILE, STAGES, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "hopper.cuh"
@@ -43,6 +43,7 @@ struct Stream {
   u8 v[STAGES][(V_TILE + 8) * KEYS];
   Item item[2];
   Step step[STAGES];
+  float key_scales[STAGES][SCALES_MASKED_KEYS ? KEYS : 2];  // for a masked step, if it has them
   Ring<2> items;
   Ring<STAGES> steps;
 

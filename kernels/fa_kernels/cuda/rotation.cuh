@@ -26,6 +26,12 @@ INLINE int loaded_at(int i) {
 
 INLINE int rotated_at() { return threadIdx.x % 4 * 128 + threadIdx.x % 32 / 4 * 16; }
 
+// Combines the lanes that hold the results of one row.
+template <class Combine> INLINE float across_rotated_row(float x, Combine combine) {
+  x = across_lanes<4, PADDED == 64 ? 16 : 32>(x, combine);
+  return PADDED == 256 ? across_lanes<1, 2>(x, combine) : x;
+}
+
 template <class T> INLINE void rotate(const Part& part, float (&x)[16]) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   u32 matrix[4];

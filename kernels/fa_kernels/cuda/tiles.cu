@@ -1,12 +1,13 @@
 // Brings dense K and V to 8 bits, in the tiles that prefill_stream.cuh describes.
 //
-// The first launch finds, for chunks of each head's keys, the sums of K and the amax of V. In the
-// second, a block takes one tile of K or of V. K is centred and rotated, and has a scale for each
-// tile; V has one for each channel. Keys that no query sees become zeros, and count for nothing.
-// So do numbers that are not finite, whose codes are NaN.
+// The first launch finds, for chunks of each head's keys, the sums of K and the amax of V, from
+// which triton/centres.py picks K's centres. In the second, a block takes one tile of K or of V. K
+// is centred and rotated, and has a scale for each tile; V has one for each channel. Keys that no
+// query sees become zeros, and count for nothing. So do numbers that are not finite, whose codes
+// are NaN. If SCALES_MASKED_KEYS, a second copy of K has a scale for each key.
 //
-// Constants: Model, KV_HEADS, DIM, V_DIM, V_PADDED, CENTRES, MOST_CHUNKS, FINDS_STATISTICS, and
-// those of rotation.cuh.
+// Constants: Model, KV_HEADS, DIM, V_DIM, V_PADDED, CENTRES, HAS_GROUPS, SCALES_MASKED_KEYS,
+// MOST_CHUNKS, FINDS_STATISTICS, and those of rotation.cuh.
 
 #include "hopper.cuh"
 #include "rotation.cuh"
@@ -17,12 +18,16 @@ struct Params {
   const int* span;
   const u8* seen;
   float* statistics;
+  const float* centres;
+  const int* groups;
   u8* k_codes;
   u8* v_codes;
   float* k_scales;
   float* v_scales;
-  i64 k_strides[3], v_strides[3], span_strides[2], seen_stride;
-  int key_limit, chunks, tiles;
+  u8* masked_codes;
+  float* masked_scales;
+  i64 k_strides[3], v_strides[3], span_strides[2], seen_stride, groups_stride;
+  int key_limit, chunks, tiles, slots;
 };
 
 constexpr int KEYS = 128, THREADS = 256, WARPS = THREADS / 32;
@@ -120,11 +125,12 @@ template <bool IS_V> INLINE void find_statistics(const Head& head, int chunk, in
   if (!IS_V && threadIdx.x == 0) statistics[COUNT_AT] = count;
 }
 
-INLINE void quantize_keys(const Params& p, const Head& head, int first_key, i64 flat_tile) {
+INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int first_key,
+                          i64 flat_tile) {
   constexpr int PARTS = KEYS / WARPS / PART_ROWS;
   const int first_row = threadIdx.x / 32 * (KEYS / WARPS);
   Part parts[PARTS];
-  u32 used[2];
+  u32 used[2], groups[2][PARTS] = {};
   UNROLL
   for (int half = 0; half < 2; half++) {
     const int key = first_key + first_row + loaded_at(half) / PADDED;
@@ -132,37 +138,57 @@ INLINE void quantize_keys(const Params& p, const Head& head, int first_key, i64 
     used[half] = channel < DIM ? head.used<PARTS, PART_ROWS>(key) : 0;
     UNROLL
     for (int i = 0; i < PARTS; i++) {
-      parts[i].halves[half] = head.load<4>(used[half] >> i & 1, key + PART_ROWS * i, channel);
+      const bool is_used = used[half] >> i & 1;
+      parts[i].halves[half] = head.load<4>(is_used, key + PART_ROWS * i, channel);
+      if (HAS_GROUPS && is_used) {
+        groups[half][i] = p.groups[flat_head / KV_HEADS * p.groups_stride + key + PART_ROWS * i];
+      }
     }
   }
-  __shared__ Vector<float, 8> means[PADDED / 8];
-  if (CENTRES && threadIdx.x < PADDED) {
-    const float count = fmaxf(head.over_chunks(p.chunks, COUNT_AT, Sum()), 1.0f);
-    ((float*)means)[threadIdx.x] = head.over_chunks(p.chunks, threadIdx.x, Sum()) / count;
-  }
-  __syncthreads();
   UNROLL
   for (int half = 0; half < 2; half++) {
-    const auto mean = CENTRES ? means[loaded_at(half) % PADDED / 8] : Vector<float, 8>{};
+    const float* centres = p.centres + flat_head * p.slots * PADDED + loaded_at(half) % PADDED;
+    Vector<float, 8> centre = {};
     UNROLL
-    for (int i = 0; i < 4 * PARTS; i++) {
-      u32& word = parts[i / 4].halves[half].at[i % 4];
-      const float2 pair = unpack2<Model>(word);
-      // Less its mean, an fp16 number may no longer fit fp16.
-      word = pack2<bf16>(pair.x - mean.at[i % 4 * 2], pair.y - mean.at[i % 4 * 2 + 1]);
-      if (!(used[half] >> i / 4 & 1)) word = 0;
+    for (int i = 0; i < PARTS; i++) {
+      if (CENTRES && (i == 0 || groups[half][i] != groups[half][i - 1])) {
+        centre = *(const Vector<float, 8>*)(centres + groups[half][i] * PADDED);
+      }
+      UNROLL
+      for (int j = 0; j < 4; j++) {
+        u32& word = parts[i].halves[half].at[j];
+        const float2 pair = unpack2<Model>(word);
+        // Less its centre, an fp16 number may no longer fit fp16.
+        word = pack2<bf16>(pair.x - centre.at[2 * j], pair.y - centre.at[2 * j + 1]);
+        if (!(used[half] >> i & 1)) word = 0;
+      }
     }
   }
 
+  const auto row_of = [&](int i) { return first_row + PART_ROWS * i + rotated_at() / PADDED; };
+  const auto scale_for = [](float amax) {
+    return max_nan(amax * (ROTATION_UNIT / LARGEST_CODE), 0x1p-126f);
+  };
   float x[PARTS][16], amax = 0.0f;
+  const auto store_part = [&](u8* codes, int i, float inverse) {
+    const u32 offset = swizzled<PADDED, KEYS>(row_of(i), rotated_at() % PADDED / 16);
+    *(Vector<u32, 4>*)(codes + flat_tile * (KEYS * PADDED) + offset) = sixteen_codes(x[i], inverse);
+  };
   UNROLL
   for (int i = 0; i < PARTS; i++) {
     rotate<bf16>(parts[i], x[i]);
+    float own = 0.0f;
     UNROLL
     for (float& value : x[i]) {
       value = finite_or_nan(value);
       // INT8 has no NaN, so the scale carries it.
-      amax = same<Code, s8> ? max_nan(amax, fabsf(value)) : fmaxf(amax, fabsf(value));
+      own = same<Code, s8> ? max_nan(own, fabsf(value)) : fmaxf(own, fabsf(value));
+    }
+    amax = max_nan(amax, own);
+    if constexpr (SCALES_MASKED_KEYS) {
+      const float scale = scale_for(across_rotated_row(own, MaxNan()));
+      if (rotated_at() % PADDED == 0) p.masked_scales[flat_tile * KEYS + row_of(i)] = scale;
+      store_part(p.masked_codes, i, ROTATION_UNIT / scale);
     }
   }
   __shared__ float maxima[WARPS];
@@ -171,16 +197,11 @@ INLINE void quantize_keys(const Params& p, const Head& head, int first_key, i64 
   __syncthreads();
   UNROLL
   for (float other : maxima) amax = max_nan(amax, other);
-  const float scale = max_nan(amax * (ROTATION_UNIT / LARGEST_CODE), 0x1p-126f);
+  const float scale = scale_for(amax);
   if (threadIdx.x == 0) p.k_scales[flat_tile] = scale;
   const float inverse = ROTATION_UNIT / scale;
   UNROLL
-  for (int i = 0; i < PARTS; i++) {
-    const int row = first_row + PART_ROWS * i + rotated_at() / PADDED;
-    const u32 offset = swizzled<PADDED, KEYS>(row, rotated_at() % PADDED / 16);
-    *(Vector<u32, 4>*)(p.k_codes + flat_tile * (KEYS * PADDED) + offset) =
-        sixteen_codes(x[i], inverse);
-  }
+  for (int i = 0; i < PARTS; i++) store_part(p.k_codes, i, inverse);
 }
 
 // A thread transposes 16 keys of CHANNELS channels.
@@ -241,6 +262,6 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void tiles_kernel(
     // Attention reads no tile outside the span. The first tile also writes V's scales.
     if (index > 0 && (index * KEYS >= head.end || (index + 1) * KEYS <= head.first)) return;
     if (is_v) quantize_values(p, head, index * KEYS, flat, p.v_scales + flat_head * V_PADDED);
-    else quantize_keys(p, head, index * KEYS, flat);
+    else quantize_keys(p, head, flat_head, index * KEYS, flat);
   }
 }

@@ -14,9 +14,11 @@ from fa_kernels.plan import (
     MOST_STATISTICS_CHUNKS,
     ceil_div,
     padded_dim,
+    scales_masked_keys,
     statistics_chunks,
 )
 from fa_kernels.triton.arguments import broadcast_strides, used_keys
+from fa_kernels.triton.centres import key_centres
 
 _THREADS = 256
 
@@ -26,6 +28,8 @@ class Tiles(NamedTuple):
     v: Tensor
     k_scales: Tensor
     v_scales: Tensor
+    masked_k: Tensor | None = None  # these two if `scales_masked_keys`
+    masked_scales: Tensor | None = None
 
 
 def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
@@ -41,6 +45,11 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
         k.new_empty((heads, tiles), dtype=torch.float32),
         k.new_empty((heads, v_padded), dtype=torch.float32),
     )
+    if scales_masked_keys(call):
+        result = result._replace(
+            masked_k=k.new_empty(result.k.shape, dtype=call.query_dtype),
+            masked_scales=k.new_empty(result.k.shape[:3], dtype=torch.float32),
+        )
     constants: dict[str, Any] = {
         "Model": call.dtype,
         "Code": call.query_dtype,
@@ -50,9 +59,12 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
         "PADDED": padded,
         "V_PADDED": v_padded,
         "CENTRES": call.centres_keys,
+        "HAS_GROUPS": inputs.key_groups is not None,
+        "SCALES_MASKED_KEYS": scales_masked_keys(call),
         "MOST_CHUNKS": MOST_STATISTICS_CHUNKS,
     }
-    for finds_statistics, per_head in ((True, chunks), (False, tiles)):
+
+    def run(finds_statistics: bool, per_head: int, centres: Tensor | None) -> None:
         launch(
             "tiles",
             constants | {"FINDS_STATISTICS": finds_statistics},
@@ -63,13 +75,22 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
             v=v,
             **used_keys(call, inputs)._asdict(),
             statistics=statistics,
+            centres=centres,
+            groups=inputs.key_groups,
             k_codes=result.k,
             v_codes=result.v,
             k_scales=result.k_scales,
             v_scales=result.v_scales,
+            masked_codes=result.masked_k,
+            masked_scales=result.masked_scales,
             k_strides=broadcast_strides(k, 4)[:3],
             v_strides=broadcast_strides(v, 4)[:3],
+            groups_stride=broadcast_strides(inputs.key_groups, 2)[0],
             chunks=chunks,
             tiles=tiles,
+            slots=0 if centres is None else centres.shape[1],
         )
+
+    run(True, chunks, None)
+    run(False, tiles, key_centres(call, inputs, statistics))
     return result

@@ -104,6 +104,13 @@ INLINE float min_nan(float a, float b) {
   return a;
 }
 
+// Brings x into the range of the 16-bit type T, and keeps a NaN.
+template <class T> INLINE float saturated(float x) {
+  const float limit = same<T, f16> ? 65504.0f : 0x1.FEp127f;
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.plan import (
+    HOPPER_ROWS,
     P_REACH,
     P_SHIFT,
     ROTATION_BLOCK,
@@ -18,9 +19,13 @@ from fa_kernels.plan import (
     packed_rotation,
     padded_dim,
     prefill_tiling,
+    scales_masked_keys,
 )
-from fa_kernels.reference.mask import query_rows, used_keys, visible_keys
-from fa_kernels.reference.quant import saturating_cast
+from fa_kernels.reference.centres import key_centres
+from fa_kernels.reference.hadamard import rotated_in_blocks
+from fa_kernels.reference.mask import masked_tiles, query_rows, used_keys, visible_keys
+from fa_kernels.reference.packing import chosen_centres, with_no_centre
+from fa_kernels.reference.quant import cast_without_overflow, saturating_cast
 
 _SCORES_AT_ONCE = 1 << 24
 _TERMS_AT_ONCE = 2048
@@ -38,13 +43,19 @@ def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = Fa
     q = inputs.q.to(wide)
     k = _dequantized(inputs.k, inputs.k_scale, wide).where(used, 0)
     v = _dequantized(inputs.v, inputs.v_scale, wide).where(used, 0)
-    tile = prefill_tiling(call).keys
-    shift = None
-    if inputs.k_centre is not None:
-        shift = None if call.centres_keys else grouped_matmul(q, inputs.k_centre.to(wide).mT)
+    tiling = prefill_tiling(call)
+    rows, tile = tiling.rows, tiling.keys
+    shift = masked = None
+    if inputs.k_centre is not None and inputs.k_scale is not None:
+        shift = grouped_matmul(q, with_no_centre(inputs.k_centre).to(wide).mT)
+        choices = chosen_centres(inputs.k_scale).mT.repeat_interleave(call.group, 1)
         q = rotated_in_blocks(q, packed_rotation(call.head_dim))
     if call.quantizes_keys:
-        q, k = _rotated(q), _rounded_keys(k, used, tile, call)
+        q, k = _rotated(q), _centred_and_rotated(call, inputs, k, used)
+        if scales_masked_keys(call):
+            k_by_key = rounded(k, (-1,), call.query_dtype)
+            masked = masked_tiles(inputs, call.causal, HOPPER_ROWS if like_cuda else rows, tiling)
+        k = _rounded_by_tile(k, tile, call.query_dtype)
     if call.quantizes_query:
         q = rounded(q, (-1,), call.query_dtype)
     if call.quantizes_values:
@@ -58,7 +69,12 @@ def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = Fa
             scores = _half_scores(q[:, :, queries], k, tile)
         else:
             scores = grouped_matmul(q[:, :, queries], k.mT)
-        scores = (scores if shift is None else scores + shift[:, :, queries]) * call.scale
+        if masked is not None:
+            by_key = masked[:, None, queries].repeat_interleave(tile, 3)[..., : k.shape[2]]
+            scores = grouped_matmul(q[:, :, queries], k_by_key.mT).where(by_key, scores)
+        if shift is not None:
+            scores = scores + shift[:, :, queries].take_along_dim(choices, 3)
+        scores = scores * call.scale
         if call.softcap:
             scores = call.softcap * torch.tanh(scores / call.softcap)
         if inputs.mask is not None and call.mask_kind == "bias":
@@ -75,7 +91,7 @@ def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = Fa
         if call.quantizes_values and not like_cuda:
             weights = _rounded_weights(weights, tile)
         chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
-    return torch.cat(chunks, 2).to(call.dtype)
+    return cast_without_overflow(torch.cat(chunks, 2), call.dtype)
 
 
 def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
@@ -100,27 +116,22 @@ def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(finite, math.nan)
 
 
-def rotated_in_blocks(x: Tensor, block: int) -> Tensor:
-    """A Hadamard rotation, which spreads outlier channels, keeps q . k, and is its own inverse."""
-    index = torch.arange(block, device=x.device)
-    common = index[:, None] & index
-    for shift in (4, 2, 1):
-        common = common ^ (common >> shift)
-    matrix = (1 - 2 * (common & 1)).to(x.dtype)
-    return (x.unflatten(-1, (-1, block)) @ matrix).flatten(-2) * block**-0.5
-
-
 def _rotated(x: Tensor) -> Tensor:
     width = padded_dim(x.shape[-1])
     return rotated_in_blocks(F.pad(x, (0, width - x.shape[-1])), min(width, ROTATION_BLOCK))
 
 
-def _rounded_keys(k: Tensor, used: Tensor, tile: int, call: AttentionCall) -> Tensor:
-    """Centres K, which shifts each row of logits as a whole, rotates it, and rounds by tile."""
-    mean = k.where(k.isfinite(), 0).sum(2, keepdim=True) / used.sum(2, keepdim=True).clamp_min(1)
-    centred = (k - mean if call.centres_keys else k).where(used, 0).bfloat16().to(k.dtype)
-    tiles = F.pad(_rotated(centred), (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
-    return rounded(tiles, (-2, -1), call.query_dtype).flatten(2, 3)[:, :, : k.shape[2]]
+def _centred_and_rotated(
+    call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: Tensor
+) -> Tensor:
+    """Centring shifts each row of logits as a whole."""
+    centred = k - key_centres(call, inputs, k, used) if call.centres_keys else k
+    return _rotated(centred.where(used, 0).bfloat16().to(k.dtype))
+
+
+def _rounded_by_tile(k: Tensor, tile: int, dtype: torch.dtype) -> Tensor:
+    tiles = F.pad(k, (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
+    return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
 
 
 def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:

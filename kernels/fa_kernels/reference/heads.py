@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fa_kernels.heads_call import Tables, Write
-from fa_kernels.reference.packing import pack
-from fa_kernels.reference.quant import rms_norm, saturating_cast
-from fa_kernels.scheme import FP8_DTYPES
+from fa_kernels.reference.packing import pack, set_free_centre
+from fa_kernels.reference.quant import cast_without_overflow, rms_norm, saturating_cast
 
 
 def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
@@ -24,15 +23,17 @@ def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
         values[..., a] * cos[..., for_a] - values[..., b] * sin[..., for_a],
         values[..., b] * cos[..., for_b] + values[..., a] * sin[..., for_b],
     )
-    return values.to(x.dtype)
+    return cast_without_overflow(values, x.dtype)
 
 
 def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
     x, out, place, scale, weight, centre = write
     values = (_rotated(x, weight, tables) if tables else x).float()
+    if centre is not None and x.shape[2] == 1:
+        if place == "run" and slots is not None:
+            centre.masked_fill_(slots == 0, 0)
+        set_free_centre(centre, values)
     if place == "run" and slots is not None:
-        if centre is not None and x.shape[2] == 1:
-            centre.copy_(values.nan_to_num(0, 0, 0).where(slots == 0, centre))
         slots = slots + torch.arange(x.shape[2], device=slots.device)
     if write.packs and scale is not None:
         for target, stored in zip((out, scale), pack(values, centre), strict=True):
@@ -40,7 +41,8 @@ def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
         return
     if scale is not None:
         values = values / scale.float().reshape(-1, 1, 1)
-    stored = saturating_cast(values, out.dtype) if out.dtype in FP8_DTYPES else values.to(out.dtype)
+    is_converted = scale is not None or out.dtype != x.dtype
+    stored = saturating_cast(values, out.dtype) if is_converted else values.to(out.dtype)
     _store(out, stored, place, slots)
 
 

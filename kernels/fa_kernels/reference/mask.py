@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.call import HIDING_GAP, AttentionInputs
+from fa_kernels.plan import Tiling, ceil_div
 
 
 def live_entries(mask: Tensor) -> Tensor:
@@ -60,6 +61,34 @@ def visible_keys(inputs: AttentionInputs, causal: bool, queries: slice) -> Tenso
     if inputs.mask is not None:
         visible = visible & live_entries(query_rows(inputs.mask, queries))
     return visible
+
+
+def key_ranges(
+    bounds: Tensor | None, q_len: int, kv_len: int, causal: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The keys ``first <= j < end`` that each query may see, as two ``[batch or 1, q_len]``."""
+    queries = torch.arange(q_len, device=device)[None]
+    first = torch.zeros_like(queries)
+    end = (queries + 1).clamp_max(kv_len) if causal else first + kv_len
+    if bounds is not None:
+        first, end = first.maximum(bounds[..., 0]), end.minimum(bounds[..., 1])
+    return first.clamp_max(kv_len), end.clamp_min(0)
+
+
+def masked_tiles(inputs: AttentionInputs, causal: bool, rows: int, tiling: Tiling) -> Tensor:
+    """``[batch or 1, q_len, key tiles]``: where a kernel that takes ``rows`` queries masks."""
+    q_len, kv_len, device = inputs.q.shape[2], inputs.k.shape[2], inputs.q.device
+    tiles = torch.arange(ceil_div(kv_len, tiling.keys), device=device)
+    first, end = (x[..., None] for x in key_ranges(inputs.bounds, q_len, kv_len, causal, device))
+    masked = (tiles * tiling.keys < first) | ((tiles + 1) * tiling.keys > end)
+    if inputs.mask is not None and inputs.tiles is not None:
+        runs = inputs.tiles.view(len(inputs.mask), -1, 2 * len(tiles) + 3)
+        untouched = (tiles >= runs[..., :1]) & (tiles < runs[..., 1:2])
+        if inputs.mask.shape[2] > 1:
+            untouched = untouched.repeat_interleave(tiling.rows, 1)[:, :q_len]
+        masked = masked | ~untouched
+    blocks = F.pad(masked, (0, 0, 0, -q_len % rows)).unflatten(1, (-1, rows)).any(2)
+    return blocks.repeat_interleave(rows, 1)[:, :q_len]
 
 
 def query_rows(tensor: Tensor, queries: slice) -> Tensor:

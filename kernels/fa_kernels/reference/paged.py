@@ -18,7 +18,7 @@ from fa_kernels.reference.attention import (
     rounded,
     row_scales,
 )
-from fa_kernels.reference.quant import saturating_cast
+from fa_kernels.reference.quant import cast_without_overflow, saturating_cast
 
 _QUERIES_AT_ONCE = 256
 _CUDA_TILE = 128
@@ -49,7 +49,7 @@ def paged_attention(call: AttentionCall, inputs: PagedInputs, like_cuda: bool = 
             stop = min(start + _QUERIES_AT_ONCE, end)
             positions = range(lengths[sequence] - end + start, lengths[sequence] - end + stop)
             rows = _attend(call, inputs, q[:, start:stop], sequence, positions, like_cuda)
-            out[start:stop] = rows.transpose(0, 1)
+            out[start:stop] = cast_without_overflow(rows.transpose(0, 1), out.dtype)
     return out
 
 

@@ -18,6 +18,11 @@ def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-limit, limit).to(dtype)
 
 
+def cast_without_overflow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite numbers saturate. An infinity came from the inputs, and stays."""
+    return saturating_cast(x, dtype).where(x.isfinite(), x.to(dtype))
+
+
 def dynamic_scale(amax: Tensor, scheme: QuantScheme) -> Tensor:
     # A tensor divisor: CUDA turns division by a Python scalar into an inexact multiplication.
     scale = amax / torch.full_like(amax, scheme.divisor) + scheme.scale_offset

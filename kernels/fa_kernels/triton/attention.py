@@ -8,8 +8,8 @@ from fa_kernels.plan import decode_plan, prefill_tiling
 from fa_kernels.triton.arguments import vectorizable
 from fa_kernels.triton.decode import decode
 from fa_kernels.triton.merge import empty_partials, fused_scheme, merge
-from fa_kernels.triton.prefill import prefill
-from fa_kernels.triton.prologue import Quantized, quantize_keys_and_values, quantize_queries
+from fa_kernels.triton.prefill import Operands, prefill
+from fa_kernels.triton.prologue import quantize_keys_and_values, quantize_queries
 
 
 def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -> AttentionOutputs:
@@ -20,7 +20,7 @@ def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -
     fused = fused_scheme(call, plan.splits if plan else 1)
     outputs = empty_outputs(inputs.q, call.value_dim, fused, heads_first)
     if plan:
-        keys = quantize_keys_and_values(call, inputs)[0] if call.quantizes_keys else None
+        keys = quantize_keys_and_values(call, inputs).keys if call.quantizes_keys else None
         if plan.splits == 1:
             decode(call, plan, inputs, outputs, fused, keys)
         else:
@@ -34,11 +34,10 @@ def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -
     return outputs
 
 
-def prefill_operands(
-    call: AttentionCall, inputs: AttentionInputs
-) -> tuple[Quantized, Quantized, Quantized] | None:
+def prefill_operands(call: AttentionCall, inputs: AttentionInputs) -> Operands | None:
     if not call.quantizes_query:
         return None
-    keys, values = quantize_keys_and_values(call, inputs)
+    keys, values, masked_keys = quantize_keys_and_values(call, inputs)
     assert values is not None
-    return quantize_queries(call, inputs.q, prefill_tiling(call).rows), keys, values
+    queries = quantize_queries(call, inputs.q, prefill_tiling(call).rows)
+    return Operands(queries, keys, values, masked_keys)

@@ -105,6 +105,16 @@ def before_any_key(sinks, has_sink, ROWS: tl.constexpr, NATURAL: tl.constexpr):
 
 
 @triton.jit
+def key_span(span, span_strides, batch, key_limit):
+    """The keys ``first <= j < end`` that hold all the ranges of a sequence's queries."""
+    first, end = 0, key_limit
+    if span is not None:
+        first = tl.maximum(tl.load(span + batch * span_strides[0]), 0)
+        end = tl.minimum(tl.load(span + batch * span_strides[0] + span_strides[1]), key_limit)
+    return first, end
+
+
+@triton.jit
 def key_is_used(keys, span_first, span_end, seen):
     """Whether some query may see a key. The others hold anything, NaN too, and are not read."""
     used = (keys >= span_first) & (keys < span_end)

@@ -6,7 +6,7 @@ split writes an fp32 partial sum, and `merge` combines them and quantizes the re
 
 K is in the model dtype, an FP8 cache, or the 8-bit K of `prologue`. P x V runs in 16 bits: FP8
 would be no faster here, and has ten times the error. A packed cache has a scale for each key:
-K's goes into the logit, and V's into the weight.
+K's goes into the logit, with the key's centre, and V's into the weight.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from fa_kernels.triton.attention_steps import (
 )
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.merge import Partials, store_partials
-from fa_kernels.triton.packing import rotated_by_butterflies
+from fa_kernels.triton.packing import CENTRES, chosen_centres, rotated_by_butterflies
 from fa_kernels.triton.prologue import Quantized, hadamard, load_rows, quantized_rows, rotated
 from fa_kernels.triton.quant_steps import quant_constant, store_output
 
@@ -48,9 +48,30 @@ def _key_scales(scales, strides, first_key, kv_len, KEYS: tl.constexpr):
 
 
 @triton.jit
+def _centre_logits(q, factor, centres, strides, DIM: tl.constexpr):
+    """What each centre of a packed cache adds to each row's logits.
+
+    An MMA leaves them in the layout of the scores. To keep fp32's precision, it takes each centre
+    as the sum of three 16-bit terms.
+    """
+    rows, channels = tl.arange(0, 16)[:, None], tl.arange(0, q.shape[1])[None, :]
+    pointers = centres + rows // 3 * strides[2] + channels * strides[3]
+    rest = tl.load(pointers, mask=(rows < 3 * CENTRES) & (channels < DIM), other=0.0)
+    for term in tl.static_range(2):
+        rest -= tl.where(rows % 3 > term, rest.to(q.dtype).to(tl.float32), 0.0)
+    terms = tl.dot(q, tl.trans(rest.to(q.dtype))) * factor[:, None]
+    centre = tl.arange(0, 16)[None, :] // 3
+    return (
+        tl.sum(tl.where(centre == 0, terms, 0.0), 1)[:, None],
+        tl.sum(tl.where(centre == 1, terms, 0.0), 1)[:, None],
+        tl.sum(tl.where(centre == 2, terms, 0.0), 1)[:, None],
+    )
+
+
+@triton.jit
 def _attend_tile(
     acc, row_max, total, q, factor, k, k_stride, v, v_stride, k_tile_scales, first_key,
-    k_scales, v_scales, shift, softcap,
+    k_scales, v_scales, shifts, softcap,
     first, end, span_first, span_end, mask_rows, key_stride, seen, kv_len,
     MASKED: tl.constexpr, MASK: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
     KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
@@ -72,8 +93,9 @@ def _attend_tile(
         # Unwritten keys have the scale 0. The least one that is written is 2**-60.
         by_key = tl.where(used, v_scales.to(tl.float32), 0.0)
         headroom = tl.log2(tl.maximum(by_key, 2.0**-60)) * (1.0 / LOG2E if NATURAL else 1.0)
-    if shift is not None:
-        scores += shift[:, None]
+        choice = chosen_centres(k_scales)[None, :]
+        low = tl.where(choice == 1, shifts[0], 0.0)
+        scores += tl.where(choice < 2, low, tl.where(choice == 2, shifts[1], shifts[2]))
     scores = soft_capped(scores, softcap, NATURAL)
     if MASKED:
         scores = masked_logits(scores, keys, first, end, mask_rows, key_stride, kv_len, True, MASK)
@@ -118,8 +140,7 @@ def decode_kernel(
     logit_shift = None
     if k_centre is not None:
         k_centre += batch * k_centre_strides[0] + kv_head * k_centre_strides[1]
-        centre = tl.load(k_centre + channels * k_centre_strides[3], mask=channels < DIM, other=0.0)
-        logit_shift = tl.sum(q_tile.to(tl.float32) * centre, 1) * factor
+        logit_shift = _centre_logits(q_tile, factor, k_centre, k_centre_strides, DIM)
     if PACKED_ROTATION > 1:
         q_tile = rotated_by_butterflies(q_tile, PACKED_ROTATION)
         if not FP8_QUERY:
@@ -241,7 +262,7 @@ def decode(
         inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
         inputs.seen, broadcast_strides(inputs.seen, 2)[0],
         *partials, out, broadcast_strides(out, 4)[:3], out_scales, inputs.out_scale,
-        inputs.sinks, head_stride(inputs.sinks), None if call.centres_keys else inputs.k_centre,
+        inputs.sinks, head_stride(inputs.sinks), inputs.k_centre,
         broadcast_strides(inputs.k_centre, 4), call.scale, call.softcap, v.shape[2], plan.splits,
         Q_LEN=q.shape[2], KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
         K_DIM=k.shape[3], PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim,

@@ -20,8 +20,8 @@ from fa_kernels.replay import launch
 from fa_kernels.scheme import PACKED_SCHEME, QuantScheme
 from fa_kernels.triton.arguments import broadcast_strides, head_stride
 from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
-from fa_kernels.triton.packing import store_packed
-from fa_kernels.triton.quant_steps import quant_constant, scaled
+from fa_kernels.triton.packing import CENTRES, store_packed
+from fa_kernels.triton.quant_steps import quant_constant, saturated, scaled, without_overflow
 
 _BLOCK_HEADS = tl.constexpr(8)
 
@@ -43,13 +43,16 @@ def _load_pairs(rows, stride, valid, PAIRS: tl.constexpr, PADDED: tl.constexpr, 
 
 @triton.jit
 def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: tl.constexpr):
-    values = values.to(MODEL).to(tl.float32)
+    OUT: tl.constexpr = rows.dtype.element_ty
+    values = without_overflow(values, MODEL).to(MODEL).to(tl.float32)
     if divisor is not None:
-        if rows.dtype.element_ty.primitive_bitwidth == 8:
+        if OUT.primitive_bitwidth == 8:
             values = scaled(values, divisor, QUANT)
         else:
             values = tl.math.div_rn(values, tl.broadcast_to(divisor, values.shape))
-    tl.store(rows + channels, values.to(rows.dtype.element_ty), mask=valid)
+    if divisor is not None or OUT != MODEL:
+        values = saturated(values, OUT)
+    tl.store(rows + channels, values.to(OUT), mask=valid)
 
 
 @triton.jit
@@ -95,12 +98,13 @@ def _write_heads(
         whole = rest
         if PAIRS > 0:
             both = tl.join(a, b) if STEP == 2 else tl.permute(tl.join(a, b), (0, 2, 1))
-            whole = tl.reshape(both, (_BLOCK_HEADS, DIM)).to(MODEL).to(tl.float32)
+            whole = without_overflow(tl.reshape(both, (_BLOCK_HEADS, DIM)), MODEL)
+            whole = whole.to(MODEL).to(tl.float32)
         if centre is not None:
-            centre += (batch * HEADS + heads) * DIM
+            centre += (batch * HEADS + heads) * (CENTRES * DIM)
         scale += batch * scale_strides[0] + heads * scale_strides[1] + token * scale_strides[2]
-        sets_centre = (token == 0) & (tokens == (1 if PLACE == "run" else 0))
-        store_packed(whole, rows, valid, scale, centre, sets_centre, DIM, PACKS, QUANT)
+        restarts = (token == 0) & (tokens == (1 if PLACE == "run" else 0))
+        store_packed(whole, rows, valid, scale, centre, tokens == 1, restarts, DIM, PACKS, QUANT)
     else:
         divisor = None
         if scale is not None:
@@ -200,6 +204,7 @@ def write_heads(
     arguments, shapes = zip(*(_arguments(*pair) for pair in writes), strict=True)
     blocks = [ceil_div(shape.heads, _BLOCK_HEADS.value) if shape else 0 for shape in shapes]
     batch, _, tokens, _ = k.x.shape
+    assert k.centre is None or k.centre.shape[2] == CENTRES.value
     step = 2 if rotation.interleaved else 1
     launch(
         heads_kernel, (batch * tokens * sum(blocks),),

@@ -20,8 +20,13 @@ HIDING_GAP = tl.constexpr(call.HIDING_GAP)
 
 
 @triton.jit
-def _later(a, b):
+def later(a, b):
     return tl.maximum(a, b)
+
+
+@triton.jit
+def hidden_by_bias(bias, row_max):
+    return (bias == NEG_INF) | (bias < row_max - HIDING_GAP)
 
 
 @triton.jit(do_not_specialize=["heads", "q_len"])
@@ -50,7 +55,7 @@ def summary_kernel(
             else:
                 bias = entries.to(tl.float32)
                 top = tl.load(row_max + (batch * heads + head) * q_len + rows).to(tl.float32)
-                hidden = (bias == NEG_INF) | (bias < top[:, None] - HIDING_GAP)
+                hidden = hidden_by_bias(bias, top[:, None])
                 touched = hidden | (bias != 0)
             live_keys |= tl.max(tl.where(hidden, 0, 1), 0)
             touched_keys |= tl.max(touched.to(tl.int32), 0)
@@ -68,7 +73,7 @@ def summary_kernel(
         live_count += tl.sum(live, 0)
 
         breaks_run = (tl.max(tl.reshape(touched_keys, (STRIP, KEYS)), 1) != 0) | ~exists
-        starts = tl.associative_scan(tl.where(breaks_run, tiles + 1, run_start), 0, _later)
+        starts = tl.associative_scan(tl.where(breaks_run, tiles + 1, run_start), 0, later)
         lengths = tiles + 1 - starts
         longest = tl.max(lengths, 0)
         stop = tl.min(tl.where(lengths == longest, tiles + 1, key_tiles), 0)

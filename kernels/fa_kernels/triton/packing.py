@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa_kernels.plan import ceil_div, packed_rotation, padded_dim
+from fa_kernels.plan import CACHE_CENTRES, ceil_div, packed_rotation, padded_dim
 from fa_kernels.replay import launch
 from fa_kernels.triton.arguments import broadcast_strides
 from fa_kernels.triton.prologue import finite_or_zero, hadamard, rotated
-from fa_kernels.triton.quant_steps import dynamic_scale, magnitude_bits, scaled
+from fa_kernels.triton.quant_steps import dynamic_scale, magnitude_bits, saturated, scaled
 
+CENTRES = tl.constexpr(CACHE_CENTRES)
 _UNPACKED_ROWS = 64
 
 
@@ -29,19 +30,54 @@ def rotated_by_butterflies(x, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def chosen_centres(k_scales):
+    bits = k_scales.to(tl.int16, bitcast=True).to(tl.int32)
+    return tl.where(bits < 0, 2, 0) + (bits & 1)
+
+
+@triton.jit
+def _less_nearest_centre(x, centres, valid, sets_centre, restarts, DIM: tl.constexpr):
+    """Returns the choice too. Each row of ``centres`` points at the channels of the first one."""
+    # All loads come first, so that none waits for a store.
+    held = (
+        tl.load(centres, mask=valid, other=0.0),
+        tl.load(centres + DIM, mask=valid, other=0.0),
+        tl.load(centres + 2 * DIM, mask=valid, other=0.0),
+    )
+    rest, least = x, tl.sum(x * x, 1)[:, None]
+    choice = tl.zeros(least.shape, tl.int32)
+    unplaced = choice + tl.where(sets_centre, 1, 0)
+    for index in tl.static_range(CENTRES):
+        centre = tl.where(restarts, 0.0, held[index])
+        is_free = tl.max(tl.abs(centre), 1)[:, None] == 0
+        takes = tl.where(is_free, unplaced, 0) != 0
+        unplaced = tl.where(is_free, 0, unplaced)
+        centre = tl.where(takes, finite_or_zero(x), centre)
+        tl.store(centres + index * DIM, centre, mask=valid & (takes | restarts))
+        distance = tl.sum((x - centre) * (x - centre), 1)[:, None]
+        is_nearer = (distance < least) & (tl.max(tl.abs(centre), 1)[:, None] != 0)
+        rest, least = tl.where(is_nearer, x - centre, rest), tl.where(is_nearer, distance, least)
+        choice = tl.where(is_nearer, index + 1, choice)
+    return rest, choice
+
+
+@triton.jit
 def store_packed(
-    x, rows, valid_rows, scales, centre_rows, sets_centre,
+    x, rows, valid_rows, scales, centre_rows, sets_centre, restarts,
     DIM: tl.constexpr, BLOCK: tl.constexpr, QUANT: tl.constexpr,
 ):  # fmt: skip
     """``x`` holds a head in each row, in fp32. Only K has ``centre_rows``."""
     channels = tl.arange(0, x.shape[1])[None, :]
     valid = valid_rows & (channels < DIM)
     if centre_rows is not None:
-        centre = tl.load(centre_rows + channels, mask=valid, other=0.0)
-        centre = tl.where(sets_centre, finite_or_zero(x), centre)
-        tl.store(centre_rows + channels, centre, mask=valid & sets_centre)
-        x = rotated_by_butterflies(x - centre, BLOCK)
+        x, choice = _less_nearest_centre(
+            x, centre_rows + channels, valid, sets_centre, restarts, DIM
+        )
+        x = rotated_by_butterflies(x, BLOCK)
     scale = dynamic_scale(tl.max(magnitude_bits(x), 1), QUANT)[:, None]
+    if centre_rows is not None:
+        bits = scale.to(tl.int32, bitcast=True) & 0x7FFE0000
+        scale = (bits | (choice & 1) << 16 | choice >> 1 << 31).to(tl.float32, bitcast=True)
     tl.store(scales, scale.to(tl.bfloat16), mask=valid_rows)
     codes = scaled(x, scale, QUANT).to(tl.float8e4nv)
     tl.store(rows + channels, codes.to(tl.uint8, bitcast=True), mask=valid)
@@ -64,11 +100,17 @@ def unpack_kernel(
     if BLOCK > 1:
         x = rotated(x, hadamard(BLOCK, tl.float16))
     scales += batch * scale_strides[0] + head * scale_strides[1] + keys * scale_strides[2]
-    x = x.to(tl.float32) * tl.load(scales, mask=keys < length, other=0.0).to(tl.float32)
+    scale = tl.load(scales, mask=keys < length, other=0.0)
+    x = x.to(tl.float32) * scale.to(tl.float32)
     if centre is not None:
         centre += batch * centre_strides[0] + head * centre_strides[1]
-        x += tl.load(centre + channels * centre_strides[3], mask=channels < DIM, other=0.0)
-    tl.store(out + (flat_head * length + keys) * DIM + channels, x.to(out.dtype.element_ty), valid)
+        choice, chosen = chosen_centres(scale), tl.zeros_like(x)
+        for index in tl.static_range(CENTRES):
+            row = centre + index * centre_strides[2] + channels * centre_strides[3]
+            chosen = tl.where(choice == index + 1, tl.load(row, channels < DIM, 0.0), chosen)
+        x += chosen
+    OUT: tl.constexpr = out.dtype.element_ty
+    tl.store(out + (flat_head * length + keys) * DIM + channels, saturated(x, OUT).to(OUT), valid)
 
 
 def unpack_into(out: Tensor, codes: Tensor, scales: Tensor, centre: Tensor | None) -> None:

@@ -13,6 +13,8 @@ Programs start with the longest rows, within sections of KV heads that fit the L
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,13 +40,20 @@ from fa_kernels.triton.attention_steps import (
 )
 from fa_kernels.triton.mask_summary import summary_strides
 from fa_kernels.triton.prologue import Quantized, load_rows, mma_key_order
-from fa_kernels.triton.quant_steps import quant_constant, store_output
+from fa_kernels.triton.quant_steps import quant_constant, saturated, store_output
+
+
+class Operands(NamedTuple):
+    q: Quantized
+    k: Quantized
+    v: Quantized
+    masked_k: Quantized | None
 
 
 @triton.jit
 def _attend_tile(
-    acc, row_max, anchor, total, q, factor, softcap, k, v, k_scales, batch, kv_head, tile,
-    first, end, mask_rows, key_stride, seen, kv_len,
+    acc, row_max, anchor, total, q, factor, softcap, k, v, k_scales, key_scales, batch, kv_head,
+    tile, first, end, mask_rows, key_stride, seen, kv_len,
     MASKED: tl.constexpr, RANGED: tl.constexpr, MASK: tl.constexpr, HIDE_VALUES: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -55,9 +64,11 @@ def _attend_tile(
         scores = tl.dot(q, tl.trans(k_tile), out_dtype=tl.int32).to(tl.float32)
     else:
         scores = tl.dot(q, tl.trans(k_tile))
-    if EIGHT_BIT:
-        factor = factor * tl.load(k_scales + tile)
     keys = tile * KEYS + tl.arange(0, KEYS)
+    if key_scales is not None:
+        scores *= tl.load(key_scales + keys)[None, :]
+    elif EIGHT_BIT:
+        factor = factor * tl.load(k_scales + tile)
     SCALED: tl.constexpr = MASKED or softcap is not None
     if SCALED:
         scores = soft_capped(scores * factor[:, None], softcap, MASK == "bias")
@@ -83,7 +94,8 @@ def _attend_tile(
 
 @triton.jit(do_not_specialize=["q_len", "flat_kv_heads", "section", "seen_stride"])
 def prefill_kernel(
-    q, q_strides, k, v, q_scales, k_scales, v_scales, bounds, bounds_strides, mask, mask_strides,
+    q, q_strides, k, v, q_scales, k_scales, v_scales, masked_k, key_scales,
+    bounds, bounds_strides, mask, mask_strides,
     summary, summary_strides, seen, seen_stride, out, out_strides, out_scales, static_scale,
     sinks, sinks_stride, scale, softcap, q_len, kv_len, flat_kv_heads, section,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
@@ -115,6 +127,8 @@ def prefill_kernel(
     if q_scales is not None:
         factor *= tl.load(q_scales + flat_head.to(tl.int64) * row_tiles * ROWS + rows)
         k_scales += flat_kv_head * tl.cdiv(kv_len, KEYS)
+    if key_scales is not None:
+        key_scales += flat_kv_head * tl.cdiv(kv_len, KEYS) * KEYS
 
     first, end = key_ranges(bounds, bounds_strides, batch, queries, kv_len, CAUSAL)
     if mask is not None:
@@ -133,14 +147,15 @@ def prefill_kernel(
     for step in range(start, stop - clear_count):
         position = tl.where(step < clear_start, step, step + clear_count)
         acc, row_max, anchor, total = _attend_tile(
-            acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, batch32, kv_head,
+            acc, row_max, anchor, total, q_tile, factor, softcap,
+            k if masked_k is None else masked_k, v, k_scales, key_scales, batch32, kv_head,
             listed_tile(summary, position, kv_len, KEYS),
             first, end, mask, mask_strides[3], seen, kv_len, True, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
     for tile in range(clear_start + shift, clear_stop + shift):
         acc, row_max, anchor, total = _attend_tile(
-            acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, batch32, kv_head,
-            tile, first, end, mask, mask_strides[3], seen, kv_len,
+            acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, None,
+            batch32, kv_head, tile, first, end, mask, mask_strides[3], seen, kv_len,
             False, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
 
@@ -152,6 +167,7 @@ def prefill_kernel(
     acc = normalized(acc, total)
     if v_scales is not None:
         acc *= tl.load(v_scales + flat_kv_head * V_PADDED + tl.arange(0, V_PADDED))[None, :]
+        acc = saturated(acc, MODEL_DTYPE)  # with a bf16 V, that product can even overflow fp32
     wide_rows = rows.to(tl.int64)
     store_output(
         acc, out + batch * out_strides[0] + head * out_strides[1] + wide_rows * out_strides[2],
@@ -173,7 +189,7 @@ def prefill(
     inputs: AttentionInputs,
     outputs: AttentionOutputs,
     quant: QuantScheme | None,
-    operands: tuple[Quantized, Quantized, Quantized] | None,
+    operands: Operands | None,
 ) -> None:
     """``operands`` are the 8-bit Q, K and V, if the call has them. ``quant`` must fit a head."""
     tiling = prefill_tiling(call)
@@ -181,16 +197,19 @@ def prefill(
     kv_len = inputs.k.shape[2]
     padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
     scales: tuple[Tensor | None, ...] = (None, None, None)
+    masked: tuple[TensorDescriptor | None, Tensor | None] = (None, None)
     if operands is None:
         q, k = inputs.q, inputs.k
         v = _descriptor(inputs.v, tiling.keys, v_padded)
     else:
-        q, k = operands[0].codes, operands[1].codes
-        v = _descriptor(operands[2].codes.flatten(2, 3), v_padded, tiling.keys)
-        scales = tuple(operand.scales for operand in operands)
+        q, k = operands.q.codes, operands.k.codes
+        v = _descriptor(operands.v.codes.flatten(2, 3), v_padded, tiling.keys)
+        scales = operands.q.scales, operands.k.scales, operands.v.scales
+        if masked_k := operands.masked_k:
+            masked = _descriptor(masked_k.codes, tiling.keys, padded), masked_k.scales
     launch(
         prefill_kernel, (batch * heads * ceil_div(q_len, tiling.rows),),
-        q, broadcast_strides(q, 4)[:3], _descriptor(k, tiling.keys, padded), v, *scales,
+        q, broadcast_strides(q, 4)[:3], _descriptor(k, tiling.keys, padded), v, *scales, *masked,
         inputs.bounds, broadcast_strides(inputs.bounds, 3),
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, tiling.rows, tiling.keys),

@@ -3,8 +3,9 @@
 Layouts, all dense, with lengths padded to whole tiles and head sizes to a power of two:
 
 - Q: ``[batch, heads, queries, dim]``, one scale a row.
-- K: ``[batch, kv_heads, keys, dim]``, one scale a tile. K loses its mean over the keys first,
-  if that leaves softmax as it is, which spends the 8 bits on what differs between keys.
+- K: ``[batch, kv_heads, keys, dim]``, one scale a tile. K loses a centre first, if that leaves
+  softmax as it is, which spends the 8 bits on what differs between keys. If `scales_masked_keys`,
+  a second copy has one scale a key.
 - V: ``[batch, kv_heads, tiles, dim, keys of a tile]``, one scale a channel. An 8-bit MMA wants
   the summed index innermost, and `mma_key_order` saves the shuffles between the two MMAs.
 
@@ -26,7 +27,8 @@ from fa_kernels.call import AttentionCall, AttentionInputs
 from fa_kernels.plan import ceil_div, padded_dim, prefill_tiling
 from fa_kernels.replay import launch
 from fa_kernels.triton.arguments import broadcast_strides, used_keys
-from fa_kernels.triton.attention_steps import key_is_used
+from fa_kernels.triton.attention_steps import key_is_used, key_span
+from fa_kernels.triton.centres import key_centres
 from fa_kernels.triton.overlap import overlapping, wait_for_earlier_kernels
 
 ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
@@ -35,6 +37,12 @@ ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
 class Quantized(NamedTuple):
     codes: Tensor
     scales: Tensor
+
+
+class KeysAndValues(NamedTuple):
+    keys: Quantized
+    values: Quantized | None  # V stays as it is unless ``call.quantizes_values``
+    masked_keys: Quantized | None
 
 
 @triton.jit
@@ -113,15 +121,6 @@ def load_rows(head, stride, first_row, valid_rows, DIM: tl.constexpr, PADDED: tl
     return tl.load(pointers, mask=valid_rows[:, None] & (channels < DIM), other=0.0)
 
 
-@triton.jit
-def _key_span(span, span_strides, batch, key_limit):
-    first, end = 0, key_limit
-    if span is not None:
-        first = tl.maximum(tl.load(span + batch * span_strides[0]), 0)
-        end = tl.minimum(tl.load(span + batch * span_strides[0] + span_strides[1]), key_limit)
-    return first, end
-
-
 @triton.jit(do_not_specialize=["q_len", "block_count"])
 def query_kernel(
     q, strides, codes, scales, q_len, block_count,
@@ -153,7 +152,7 @@ def statistics_kernel(
     wait_for_earlier_kernels(OVERLAPS)
     program = tl.program_id(0).to(tl.int64)
     batch, head = program // chunks // KV_HEADS, program // chunks % KV_HEADS
-    first, end = _key_span(span, span_strides, batch, key_limit)
+    first, end = key_span(span, span_strides, batch, key_limit)
     if seen is not None:
         seen += batch * seen_stride
     k_sum = tl.zeros((KEYS, PADDED), tl.float32)
@@ -183,19 +182,28 @@ def _store_tile(codes, x):
 
 
 @triton.jit
-def _store_key_tile(x, used, sums, counts, has_chunk, codes, scale_slot):
+def _centred(x, used, centres, key_groups):
+    channels = tl.arange(0, x.shape[1])[None, :]
+    if key_groups is not None:
+        centres += tl.load(key_groups, mask=used, other=0).to(tl.int64)[:, None] * x.shape[1]
+    return tl.where(used[:, None], x.to(tl.float32) - tl.load(centres + channels), 0.0)
+
+
+@triton.jit
+def _store_key_tile(x, tile, codes, scales, masked_codes, masked_scales):
+    KEYS: tl.constexpr = x.shape[0]
     PADDED: tl.constexpr = x.shape[1]
     DTYPE: tl.constexpr = codes.dtype.element_ty
-    channels = tl.arange(0, PADDED)[None, :]
-    count = tl.sum(tl.load(counts, mask=has_chunk, other=0.0), 0)
-    mean = tl.sum(tl.load(sums + channels, mask=has_chunk, other=0.0), 0) / tl.maximum(count, 1.0)
-    x = tl.where(used[:, None], x.to(tl.float32) - mean[None, :], 0.0)
     x = rotated(x.to(tl.bfloat16), hadamard(PADDED, tl.bfloat16))
     scale = _scale_for(tl.max(tl.abs(finite_or_zero(x))), DTYPE)
-    _store_tile(codes, _codes(x, scale, DTYPE))
+    _store_tile(codes + tile * (KEYS * PADDED), _codes(x, scale, DTYPE))
     if tl.int8 == DTYPE:
         scale += tl.sum(x * 0.0)  # INT8 has no NaN, so the scale carries it
-    tl.store(scale_slot, scale)
+    tl.store(scales + tile, scale)
+    if masked_codes is not None:
+        by_key, key_scales = quantized_rows(x, DTYPE)
+        _store_tile(masked_codes + tile * (KEYS * PADDED), by_key)
+        tl.store(masked_scales + tile * KEYS + tl.arange(0, KEYS), key_scales)
 
 
 @triton.jit
@@ -208,36 +216,40 @@ def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales):
     _store_tile(codes, mma_key_order(tl.trans(x8)))
 
 
-@triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks", "tiles"])
+@triton.jit(
+    do_not_specialize=["key_limit", "seen_stride", "chunks", "slots", "groups_stride", "tiles"]
+)
 def key_value_kernel(
     k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
-    k_codes, k_scales, v_codes, v_scales, tiles,
+    centres, slots, groups, groups_stride,
+    k_codes, k_scales, v_codes, v_scales, masked_codes, masked_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, CENTRES: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One tile of K, or in the grid's second row one of V."""
     wait_for_earlier_kernels(OVERLAPS)
     program = tl.program_id(0).to(tl.int64)
     flat_head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     batch, head = flat_head // KV_HEADS, flat_head % KV_HEADS
-    first, end = _key_span(span, span_strides, batch, key_limit)
+    first, end = key_span(span, span_strides, batch, key_limit)
     if seen is not None:
         seen += batch * seen_stride
     # Attention reads no tile outside the span. The first tile also writes V's scales.
     if (tile == 0) | ((tile * KEYS < end) & ((tile + 1) * KEYS > first)):
-        used = key_is_used(tile * KEYS + tl.arange(0, KEYS), first, end, seen)
-        chunk = tl.arange(0, CHUNKS)[:, None]
-        parts = stats + (flat_head * chunks + chunk) * (PADDED + V_PADDED + 16)
+        keys = tile * KEYS + tl.arange(0, KEYS)
+        used = key_is_used(keys, first, end, seen)
         if tl.program_id(1) == 0:
             k_head = k + batch * k_strides[0] + head * k_strides[1]
-            _store_key_tile(
-                load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED), used,
-                parts, parts + PADDED + V_PADDED, chunk < (chunks if CENTRES else 0),
-                k_codes + program * (KEYS * PADDED), k_scales + program,
-            )  # fmt: skip
+            x = load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED)
+            if centres is not None:
+                key_groups = None if groups is None else groups + batch * groups_stride + keys
+                centred = _centred(x, used, centres + flat_head * slots * PADDED, key_groups)
+                x = centred.to(tl.bfloat16)
+            _store_key_tile(x, program, k_codes, k_scales, masked_codes, masked_scales)
         elif v is not None:
             v_head = v + batch * v_strides[0] + head * v_strides[1]
+            chunk = tl.arange(0, CHUNKS)[:, None]
+            parts = stats + (flat_head * chunks + chunk) * (PADDED + V_PADDED + 16)
             _store_value_tile(
                 load_rows(v_head, v_strides[2], tile * KEYS, used, V_DIM, V_PADDED),
                 parts + PADDED, chunk < chunks,
@@ -262,10 +274,7 @@ def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantize
     return result
 
 
-def quantize_keys_and_values(
-    call: AttentionCall, inputs: AttentionInputs
-) -> tuple[Quantized, Quantized | None]:
-    """V stays as it is, and None is returned for it, unless ``call.quantizes_values``."""
+def quantize_keys_and_values(call: AttentionCall, inputs: AttentionInputs) -> KeysAndValues:
     k, v = inputs.k, inputs.v if call.quantizes_values else None
     batch, kv_heads, kv_len, _ = k.shape
     keys = prefill_tiling(call).keys
@@ -288,12 +297,18 @@ def quantize_keys_and_values(
         KEYS=min(128, 4096 // max(padded, v_padded)),
         **shape,
     )
+    centres = key_centres(call, inputs, stats)
 
     k8 = Quantized(
         k.new_empty((batch, kv_heads, tiles * keys, padded), dtype=call.query_dtype),
         k.new_empty((batch, kv_heads, tiles), dtype=torch.float32),
     )
-    v8 = None
+    v8 = masked = None
+    if plan.scales_masked_keys(call):
+        masked = Quantized(
+            k.new_empty(k8.codes.shape, dtype=call.query_dtype),
+            k.new_empty(k8.codes.shape[:3], dtype=torch.float32),
+        )
     if v is not None:
         v8 = Quantized(
             v.new_empty((batch, kv_heads, tiles, v_padded, keys), dtype=torch.float8_e4m3fn),
@@ -303,13 +318,17 @@ def quantize_keys_and_values(
         key_value_kernel,
         (batch * kv_heads * tiles, 1 if v is None else 2),
         *source,
+        centres,
+        0 if centres is None else centres.shape[1],
+        inputs.key_groups,
+        broadcast_strides(inputs.key_groups, 2)[0],
         *k8,
         *(v8 or (None, None)),
+        *(masked or (None, None)),
         tiles,
         KEYS=keys,
         CHUNKS=plan.MOST_STATISTICS_CHUNKS,
-        CENTRES=call.centres_keys,
         num_warps=4 if max(padded, v_padded) <= 128 else 8,
         **shape,
     )
-    return k8, v8
+    return KeysAndValues(k8, v8, masked)

@@ -13,6 +13,9 @@ import triton.language as tl
 from fa_kernels.scheme import QuantScheme
 
 _LARGEST = torch.finfo(torch.float32).max
+_FP32_MAX = tl.constexpr(_LARGEST)
+_BF16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)
+_FP16_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,25 @@ def scaled(x, scale, QUANT: tl.constexpr):
 
 
 @triton.jit
+def saturated(x, DTYPE: tl.constexpr):
+    """Brings fp32 ``x`` into the range of ``DTYPE``. A cast to FP8 does that by itself."""
+    if DTYPE.primitive_bitwidth > 8:
+        LIMIT: tl.constexpr = (
+            _FP16_MAX if tl.float16 == DTYPE else _BF16_MAX if tl.bfloat16 == DTYPE else _FP32_MAX
+        )
+        x = tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    return x
+
+
+@triton.jit
+def without_overflow(x, DTYPE: tl.constexpr):
+    """Keeps finite numbers finite in fp16. An infinity came from the inputs, and stays."""
+    if tl.float16 == DTYPE:
+        x = tl.where(tl.abs(x) == float("inf"), x, saturated(x, DTYPE))
+    return x
+
+
+@triton.jit
 def store_output(
     x, out_rows, valid_rows, scales, scale_rows, static_scale,
     WIDTH: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr, GROUP: tl.constexpr,
@@ -103,6 +125,8 @@ def store_output(
     PADDED: tl.constexpr = x.shape[1]
     channels = tl.arange(0, PADDED)[None, :]
     valid = valid_rows[:, None] & (channels < WIDTH)
+    # Rounded weights can add up to more than their total, and take the result past V's largest.
+    x = without_overflow(x, MODEL_DTYPE)
     if QUANT is not None:
         # Rounding to the model dtype first gives the codes that the unfused ops would.
         x = tl.where(valid, x, 0.0).to(MODEL_DTYPE).to(tl.float32)
