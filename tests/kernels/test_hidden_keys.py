@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
+import fa_fused
 from support import numerics, routes
-from support.compiling import DEVICE, explain, random_qkv
+from support.compiling import DEVICE, PLAN, explain, random_qkv
 from support.programs import E4M3
 
 # Triton's interpreter is slow, so a CPU takes short sequences.
@@ -168,3 +169,21 @@ def test_compiled_documents(spelling, qk_format):
 
     k = biased(qkv[1], slice(HALF, None), 30)
     assert_unspoiled(run, qkv, k, visible, [slice(HALF), slice(HALF, LENGTH - 9)])
+
+
+def test_one_dynamic_graph_serves_any_documents():
+    def program(q, k, v, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+    backend = fa_fused.backend(strict=True, fp8_attention="always", **PLAN)
+    compiled = torch.compile(program, backend=backend, dynamic=True)
+    for stance, batch, length, edge in (("default", 3, 200, 90), ("fail_on_recompile", 4, 333, 41)):
+        q, k, v = random_qkv(batch, 2, 2, length, dim=64)
+        is_late = torch.arange(length, device=DEVICE) >= edge
+        mask = (is_late == is_late[:, None]).repeat(batch, 1, 1, 1)
+        with torch.compiler.set_stance(stance):
+            out = compiled(q, biased(k, slice(edge, None), 30), v, mask)
+        exact = numerics.exact_attention(q, k, v, mask)
+        assert (
+            numerics.relative_error(out[:, :, :edge], exact[:, :, :edge]) < numerics.FP8_ATTENTION
+        )

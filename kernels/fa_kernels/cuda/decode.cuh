@@ -112,14 +112,23 @@ INLINE float load_query(const Params& p, int sequence, int head, bool valid,
 // What each choice of a centre adds to each row's logits, in log2 units.
 using Shifts = float[1 + CENTRES][ROWS];
 
-INLINE void find_shifts(const Params& p, Shifts& shifts, int sequence, int kv_head, int first_row) {
-  constexpr int N = DIM / 32;
-  const int channel = threadIdx.x % 32 * N;
-  Vector<float, N> centres[CENTRES];
-  UNROLL
-  for (int c = 0; c < CENTRES; c++) {
-    centres[c] = *(const Vector<float, N>*)(centre_row(p, sequence, kv_head, c) + channel);
+// A thread's channels of each centre. Loading them ahead of K and V keeps them out of that queue.
+struct Centres {
+  static constexpr int N = DIM / 32;
+  Vector<float, N> parts[CENTRES] = {};
+
+  INLINE Centres(const Params& p, int sequence, int kv_head) {
+    if (!PACKED || threadIdx.x / 32 >= LIVE_ROWS) return;
+    UNROLL
+    for (int c = 0; c < CENTRES; c++) {
+      parts[c] = ((const Vector<float, N>*)centre_row(p, sequence, kv_head, c))[threadIdx.x % 32];
+    }
   }
+};
+
+INLINE void find_shifts(const Params& p, Shifts& shifts, const Centres& centres, int sequence,
+                        int kv_head, int first_row) {
+  constexpr int N = Centres::N;
   for (int row = threadIdx.x / 32; row < ROWS; row += WARPS) {
     if (first_row + row >= GROUP) {
       shifts[threadIdx.x % (1 + CENTRES)][row] = 0.0f;
@@ -127,13 +136,13 @@ INLINE void find_shifts(const Params& p, Shifts& shifts, int sequence, int kv_he
     }
     const int head = kv_head * GROUP + first_row + row;
     const Model* query = p.q + sequence * p.q_strides[0] + head * p.q_strides[1];
-    const auto q = *(const Vector<Model, N>*)(query + channel);
+    const auto q = ((const Vector<Model, N>*)query)[threadIdx.x % 32];
     shifts[0][row] = 0.0f;
     UNROLL
     for (int c = 0; c < CENTRES; c++) {
       float sum = 0.0f;
       UNROLL
-      for (int i = 0; i < N; i++) sum += to_float(q.at[i]) * centres[c].at[i];
+      for (int i = 0; i < N; i++) sum += to_float(q.at[i]) * centres.parts[c].at[i];
       shifts[1 + c][row] = across_lanes<1, 32>(sum, Sum()) * p.scale * LOG2E;
     }
   }
@@ -192,6 +201,7 @@ INLINE void decode(const Params& p) {
   const int sequence = blockIdx.x / (ROW_TILES * KV_HEADS) / p.splits;
 
   wait_for_earlier_kernels();
+  const Centres centres(p, sequence, kv_head);
 
   // This block's keys, in whole steps from the chunk that holds the first live one.
   constexpr int STEP = 16 * CHUNKS, ROUND = STEP * WARPS;
@@ -260,7 +270,7 @@ INLINE void decode(const Params& p) {
   load_values();
   look_ahead(key + ROUND);
   __shared__ __align__(8) Shifts shifts;
-  if constexpr (PACKED) find_shifts(p, shifts, sequence, kv_head, first_row);
+  if constexpr (PACKED) find_shifts(p, shifts, centres, sequence, kv_head, first_row);
 
   for (; key < end; key += ROUND) {
     float logits[CHUNKS][OCTETS][4] = {};

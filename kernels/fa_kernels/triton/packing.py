@@ -55,7 +55,7 @@ def _less_nearest_centre(x, centres, valid, sets_centre, restarts, DIM: tl.const
         centre = tl.where(takes, finite_or_zero(x), centre)
         tl.store(centres + index * DIM, centre, mask=valid & (takes | restarts))
         distance = tl.sum((x - centre) * (x - centre), 1)[:, None]
-        is_nearer = (distance < least) & (tl.max(tl.abs(centre), 1)[:, None] != 0)
+        is_nearer = tl.where(is_free != takes, least, distance) < least
         rest, least = tl.where(is_nearer, x - centre, rest), tl.where(is_nearer, distance, least)
         choice = tl.where(is_nearer, index + 1, choice)
     return rest, choice
