@@ -38,6 +38,8 @@ MODELS = {
         "rope",
     ),
     "GPT-2": ("GPT2", {"n_embd": 128, "n_layer": 2, "n_head": 2, "vocab_size": 64}, "causal", None),
+    "BLOOM": ("Bloom", {"hidden_size": 128, "n_layer": 2, "n_head": 2, "vocab_size": 64}, "additive", None),
+    "DeBERTa-v2": ("DebertaV2", SIZES | {"vocab_size": 64}, "none", None),
     "BERT": ("Bert", SIZES | {"vocab_size": 64}, "none", None),
     "ViT": ("ViT", SIZES | {"image_size": 24, "patch_size": 4}, "none", None),
 }
@@ -63,12 +65,12 @@ def build(name, attention, has_fp8):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_layer_fuses(name, attention, has_fp8):
     if attention == "sdpa" and not getattr(transformers, f"{MODELS[name][0]}Model")._supports_sdpa:
-        pytest.skip("SDPA has no sinks or soft cap, so transformers refuses it")
+        pytest.skip("transformers has no SDPA for this model")
     model = build(name, attention, has_fp8)
     inputs = torch.randint(64, (2, 40), device=DEVICE)
     if name == "ViT":
         inputs = torch.randn(2, 3, 24, 24).to(DEVICE, torch.bfloat16)
-    options = {} if name in ("BERT", "ViT") else {"use_cache": False}
+    options = {} if name in ("BERT", "DeBERTa-v2", "ViT") else {"use_cache": False}
 
     def run(inputs):
         return model(inputs, **options)[0]
@@ -79,7 +81,9 @@ def test_every_layer_fuses(name, attention, has_fp8):
     assert [(site.fused, site.mask) for site in report.sites] == [(True, mask) for mask in masks]
     assert [site.output_quant is not None for site in report.sites] == [has_fp8] * 2
     assert [site.prologue for site in report.sites] == [prologue] * 2
-    assert not any("40,40]" in graph or "37,37]" in graph for graph in report.graphs)
+    assert not report.unmatched
+    if mask != "additive":
+        assert not any("40,40]" in graph or "37,37]" in graph for graph in report.graphs)
     limit = numerics.FP8_BOTH if has_fp8 else 2 * numerics.MODEL_DTYPE
     assert numerics.relative_error(report.output, run(inputs)) < limit
 

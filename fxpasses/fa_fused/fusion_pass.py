@@ -35,7 +35,6 @@ class FusionPass(torch_private.CustomGraphPass):
         self._settings = config.checked(settings)
 
     def __call__(self, graph: fx.Graph) -> None:
-        torch_private.remove_metadata_asserts(graph)
         sites, quants = pipeline.run(graph, config.resolve(self._settings))
         log_fallbacks([*sites, *quants])
         if torch_private.is_building_package():

@@ -35,6 +35,7 @@ def mark(graph: fx.Graph, settings: Settings) -> list[Unmatched]:
     """Before Inductor's own patterns: marks written-out attention, and tells what it could not."""
     if torch_private.is_training_graph(graph) or not has_work(graph):
         return []
+    torch_private.remove_metadata_asserts(graph)
     backup, builder = Backup(graph), Builder(graph)
     try:
         unmatched = mark_written_out(builder)
@@ -51,6 +52,7 @@ def mark(graph: fx.Graph, settings: Settings) -> list[Unmatched]:
 def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
     """Rewrites ``graph`` in place, and tells what became of each attention and each other quant."""
     remove_barriers(graph)
+    torch_private.remove_metadata_asserts(graph)
     quants: list[QuantSite] = []
     if torch_private.is_training_graph(graph):
         sites = leave_attention(graph, settings, NEEDS_GRADIENTS)

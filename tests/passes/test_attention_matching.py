@@ -100,6 +100,8 @@ def test_autocast():
             return sdpa(q, k, v, bias)
 
     inputs = *random_qkv(dtype=torch.float32), torch.randn(40, 40, device=DEVICE)
+    if DEVICE == "cpu":  # a GPU's own kernels give an empty row something else than zeros
+        inputs[3][:9] = torch.finfo(torch.float32).min
     report = explain(program, *inputs)
     assert (report.sites[0].fused, report.output.dtype) == (True, torch.bfloat16)
     assert numerics.relative_error(report.output, program(*inputs)) < numerics.MODEL_DTYPE
@@ -161,6 +163,15 @@ def test_left_alone(name):
     torch.testing.assert_close(
         report.output, program(*inputs), atol=0.02, rtol=0.02, equal_nan=True
     )
+
+
+def test_a_bias_for_each_key_is_not_spread_over_all_queries():
+    def program(q, k, v):
+        return sdpa(q, k, v, k[:, :, None, :, 0], is_causal=True)
+
+    report = explain(program, *random_qkv(q_len=256))
+    assert [site.fused for site in report.sites] == [False]
+    assert "S x S" in report.sites[0].reason
 
 
 def test_dropout_is_left_alone():

@@ -135,8 +135,9 @@ in1: bf16[2,2,40,32]
 in2: bf16[2,2,40,32]
 in3: bool[2,40]
 t0: i32[10], bool[2,40] = fa_fused.summarize_mask(view(in3), 64, 128)
-t1: e4m3[2,4,40,32], f32[2,40,1] = fa_fused.attention(in0, in1, in2, mask=view(in3), tiles=t0[0], seen=t0[1], scale=0.176777, backend='triton', query_dtype=e4m3, causal=True, output_quant='token scale_dtype=bfloat16', emulate='sm90')
-return view(t1[0]), t1[1]
+t1: i32[2,71] = fa_fused.group_keys(mask=view(in3), q_len=40, kv_len=40, causal=True)
+t2: e4m3[2,4,40,32], f32[2,40,1] = fa_fused.attention(in0, in1, in2, mask=view(in3), tiles=t0[0], seen=t0[1], key_groups=t1, scale=0.176777, backend='triton', query_dtype=e4m3, causal=True, output_quant='token scale_dtype=bfloat16', emulate='sm90')
+return view(t2[0]), t2[1]
 # fully fused""",
     )
 
@@ -152,16 +153,18 @@ in0: bf16[2,4,1,32]
 in1: bf16[2,2,40,32]
 in2: bf16[2,2,40,32]
 in3: i64[]
-t0: i64[1,1,1,1] = add(view(in3), 1)
-t1: i64[1,1,1,1] = minimum(2147483647, t0)
-t2: i64[1,1,1,1] = maximum(t1, 0)
-t3: i32[1,1,1,1] = cast(t2)
-t4: i32[1,1,1,2] = cat([0, t3], 3)
-t5: i32[1,1] = amin(0, [1, 2])
-t6: i32[1,1] = amax(t3, [1, 2])
-t7: i32[1,2] = cat([t5, t6], 1)
-t8: e4m3[2,4,1,32], f32[2,1,1] = fa_fused.attention(in0, in1, in2, bounds=view(t4), span=t7, scale=0.176777, backend='triton', query_dtype=bf16, output_quant='token scale_dtype=bfloat16', emulate='sm90')
-return view(t8[0]), t8[1]
+t0: i64[1,1,1,1] = clamp_min(view(in3), -4611686018427387904)
+t1: i64[1,1,1,1] = clamp_max(t0, 4611686018427387904)
+t2: i64[1,1,1,1] = add(t1, 1)
+t3: i64[1,1,1,1] = minimum(2147483647, t2)
+t4: i64[1,1,1,1] = maximum(t3, 0)
+t5: i32[1,1,1,1] = cast(t4)
+t6: i32[1,1,1,2] = cat([0, t5], 3)
+t7: i32[1,1] = amin(0, [1, 2])
+t8: i32[1,1] = amax(t5, [1, 2])
+t9: i32[1,2] = cat([t7, t8], 1)
+t10: e4m3[2,4,1,32], f32[2,1,1] = fa_fused.attention(in0, in1, in2, bounds=view(t6), span=t9, scale=0.176777, backend='triton', query_dtype=bf16, output_quant='token scale_dtype=bfloat16', emulate='sm90')
+return view(t10[0]), t10[1]
 # an 8-bit query would not be faster: decode is bound by reading its 16-bit K and V""",
     )
 

@@ -22,7 +22,9 @@ def folded(arg: Any, may_guard: bool = False) -> float | None:
         return number
     while is_view(arg):
         arg = source(arg)
-    if (nodes := _constant_ops(arg, may_guard)) is None:
+    nodes = _constant_ops(arg)
+    sizes = [value(node) for node in nodes if not is_tensor(node)]
+    if not nodes or not all(torch_private.is_static(size, may_guard) for size in sizes):
         return None
     results: dict[fx.Node, Any] = {}
     with torch_private.real_tensors():
@@ -31,19 +33,17 @@ def folded(arg: Any, may_guard: bool = False) -> float | None:
         return float(results[arg])
 
 
-def _constant_ops(result: fx.Node, may_guard: bool) -> list[fx.Node] | None:
-    """All that ``result`` is computed from, in order, if none of it can differ between calls."""
+def _constant_ops(result: fx.Node) -> list[fx.Node]:
+    """All that ``result`` is computed from, in order, if that is only literals and sizes."""
     nodes, pending = set(), [result]
     while pending:
         nodes.add(node := pending.pop())
-        if len(nodes) > _MOST_OPS:
-            return None
-        if isinstance(held := node.meta.get("val"), _SYMBOLIC):
-            if not torch_private.is_static(held, may_guard):
-                return None
-        elif not (is_tensor(node) and set(shape(node)) <= {1} and _is_pure(node)):
-            return None
-        elif node.target is not _LITERAL:
+        if isinstance(node.meta.get("val"), _SYMBOLIC):
+            continue
+        is_number = is_tensor(node) and set(shape(node)) <= {1}
+        if len(nodes) > _MOST_OPS or not (is_number and _is_pure(node)):
+            return []
+        if node.target is not _LITERAL:
             pending += [arg for arg in node.all_input_nodes if arg not in nodes]
     return sorted(nodes)
 

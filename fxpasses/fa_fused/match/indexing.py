@@ -2,7 +2,7 @@
 
 The position is (BATCH, HEAD, QUERY, KEY). ``arange(n)[None, :] + offset`` comes out as
 ``KEY + leaf0``, where a leaf stands for a tensor or a number that is only known at run time.
-Arithmetic whose constants could make it wrap around is not followed: its result is a leaf.
+Arithmetic whose constants could make it wrap around is not followed.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ _INTEGERS = (torch.int32, torch.int64)  # narrower ones would wrap around
 _DEEPEST = 64  # what lies further back stays a tensor, and Python's stack stays short
 _MOST_LEAVES = 4
 _BESIDE_LEAVES = 2**30  # the largest constant part of a formula that also has leaves
+# Such a value cannot even be a leaf: Inductor would simplify our use of it as if it did not wrap.
+_WRAPS = sympy.nan
 
 _Result = TypeVar("_Result")
 Index = tuple[sympy.Expr, ...]
@@ -166,12 +168,15 @@ class Evaluator:
 
     def _unwrapped(self, element: Element) -> sympy.Expr | None:
         """The formula, if it fits the element's dtype."""
-        if (result := self._formula(element)) is None:
-            return None
+        if (result := self._formula(element)) is None or result is _WRAPS:
+            return result
         result, kind = sympy.expand(result), dtype(element.node)
-        leaves = self.leaves_of(result)
-        limit = _BESIDE_LEAVES if leaves or kind == torch.bool else torch.iinfo(kind).max
-        return result if len(leaves) <= _MOST_LEAVES and self.reach(result) <= limit else None
+        if leaves := self.leaves_of(result):
+            fits = len(leaves) <= _MOST_LEAVES and self.reach(result) <= _BESIDE_LEAVES
+            return result if fits else None
+        return (
+            result if kind == torch.bool or self.reach(result) <= torch.iinfo(kind).max else _WRAPS
+        )
 
     def argument(self, element: Element, arg: Any) -> sympy.Expr | None:
         """The value of one argument of a pointwise op."""
@@ -191,7 +196,7 @@ class Evaluator:
         """The two sides of a comparison."""
         args = element.node.args
         a, b = (self.argument(element, arg) for arg in args)
-        if a is None or b is None:
+        if a is None or b is None or _WRAPS in (a, b):
             return None
         # Beside an int32 tensor, a number or a 0-d tensor is cut to 32 bits first.
         tensors: list[Any] = [arg for arg in args if is_tensor(arg)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -44,19 +45,25 @@ class Suspect(NamedTuple):
     """It looks like attention. Whether it is, `match_written_out` decides."""
 
     softmax: Softmax
-    scores: fx.Node  # the nearest matmul before it
-    out: fx.Node  # and after it
+    out: fx.Node  # the nearest matmul after it
 
 
 def find_suspects(graph: fx.Graph) -> list[Suspect]:
     suspects = []
     for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
         if softmax := _softmax_at(node):
-            scores = nearest(node, lambda x: x.all_input_nodes, product_at, _is_linear)
+            is_scores = functools.partial(_is_scores, shape(node))
+            scores = nearest(node, lambda x: x.all_input_nodes, is_scores, _is_linear)
             out = nearest(node, lambda x: x.users, product_at, _is_linear)
             if scores and out:
-                suspects.append(Suspect(softmax, scores, out))
+                suspects.append(Suspect(softmax, out))
     return suspects
+
+
+def _is_scores(sizes: tuple[Any, ...], node: fx.Node) -> bool:
+    if node.op == "placeholder":  # the graph may break between the first matmul and the softmax
+        return is_tensor(node) and shape(node) == sizes
+    return product_at(node) is not None
 
 
 def nearest(

@@ -124,6 +124,8 @@ def _behind_views(node: fx.Node) -> list[fx.Node] | None:
 
 
 def _unknown(what: str, node: fx.Node) -> NoMatch:
+    if node.op == "placeholder":
+        return NoMatch(f"the {what} are an input of the graph, which may break inside attention")
     name = op_name(node) or getattr(node.target, "__name__", node.name)
     return NoMatch(f"the {what} go through {name}, in a way that attention kernels cannot follow")
 
@@ -240,6 +242,8 @@ def _steps_to(node: fx.Node) -> Iterator[tuple[Any, _Step]]:
             if name in ("add", "sub"):
                 if is_tensor(other):
                     yield logits, Bias(node, other, 1.0 if name == "add" else -1.0)
+                elif other == 0:
+                    yield logits, _Scale(node, 1.0)
             elif number := folded(other, may_guard=True):
                 yield logits, _Scale(node, number if name == "mul" else 1 / number)
 

@@ -28,7 +28,7 @@ from fa_fused.graph.nodes import (
 from fa_fused.marking import BARRIER, MARKER
 from fa_fused.match.attention import original_op
 from fa_fused.match.operands import find_operand
-from fa_fused.match.softmax import Suspect, find_suspects, product_at
+from fa_fused.match.softmax import find_suspects
 from fa_fused.match.written_out import WrittenOut, match_written_out
 from fa_fused.report import Unmatched
 from fa_fused.sites.logit_masks import additive_mask, check_masks
@@ -57,12 +57,15 @@ def mark_written_out(builder: Builder) -> list[Unmatched]:
     }
     for marker in markers:
         _bring_to_four_dims(builder, marker)
-    misleading = set(filter(_is_permuted_otherwise, suspects))
+    misleading = set()
     if suspects:
         builder.read_sizes_from_inputs()
     for suspect in suspects:
         try:
-            _mark(builder, match_written_out(suspect))
+            attention = match_written_out(suspect)
+            if _is_permuted_otherwise(attention):
+                misleading.add(suspect)
+            _mark(builder, attention)
         except NoMatch as miss:
             missed[suspect.out] = str(miss)
     # Inductor's attention patterns read no dims and no `alpha`, and so take look-alikes for it.
@@ -151,9 +154,8 @@ def _redirect(users: list[fx.Node], old: fx.Node, new: fx.Node) -> None:
         user.replace_input_with(old, new)
 
 
-def _is_permuted_otherwise(suspect: Suspect) -> bool:
-    scores, result = product_at(suspect.scores), product_at(suspect.out)
-    assert scores is not None and result is not None
+def _is_permuted_otherwise(attention: WrittenOut) -> bool:
+    scores, result = attention.scores, attention.result
     q, k, v = map(_permutes, (scores.left, scores.right, result.right))
     is_transposed = not k or k[0] in _TRANSPOSES
     return not is_transposed or any(order != _HEADS_FIRST for order in (*q, *k[1:], *v))

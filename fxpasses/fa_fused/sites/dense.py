@@ -64,8 +64,12 @@ class DenseCandidate(Candidate):
         is_packed = bool(self._caches and self._caches[0].is_packed)
         kv_dtype = dtype(self._caches[0].codes) if self._caches else model_dtype
 
-        prover = self._prover_for(_extents(attention.mask, (batch, heads, q_len, kv_len)))
-        proven = prover.read(attention.mask, attention.causal)
+        mask = attention.mask
+        is_autocast = any(dtype(x) != model_dtype for x in (attention.q, attention.k, attention.v))
+        if mask is not None and is_autocast and dtype(mask).is_floating_point:
+            mask = builder.cast(mask, model_dtype)  # which makes -inf of float32's lowest
+        prover = self._prover_for(_extents(mask, (batch, heads, q_len, kv_len)))
+        proven = prover.read(mask, attention.causal)
         self._mask = MaskWriter(builder, prover, value(q).device).inputs(proven)
         self.mask = str(self._mask)
         return AttentionCall(

@@ -12,7 +12,7 @@ from torch import fx
 
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.layout import ONE
-from fa_fused.graph.nodes import aten, dtype, is_tensor, shape, value
+from fa_fused.graph.nodes import NoMatch, aten, dtype, is_tensor, shape, value
 from fa_fused.match.indexing import AXES, BATCH, KEY, QUERY, Element, axis_and_offset
 from fa_fused.match.integers import wrapped
 from fa_fused.match.mask import Flags, Mask, MaskProver
@@ -20,6 +20,7 @@ from fa_kernels.call import MaskKind, mask_kind_of
 
 _NO_END = 2**31 - 1
 _FAR = 2**62
+_FEW_QUERIES = 128  # a mask with so few rows takes about as much memory as K
 
 
 class MaskInputs(NamedTuple):
@@ -53,6 +54,9 @@ class MaskWriter:
         if mask.bias is not None:
             bias = self._over_all_keys(self._window(mask.bias))
             if mask.causal:
+                queries = self._prover.extents[QUERY]
+                if shape(bias)[2] == 1 and not (queries.is_Integer and queries <= _FEW_QUERIES):
+                    raise NoMatch("is_causal with a bias for each key would need an S x S mask")
                 # Which entries a bias hides depends on its row's maximum among the visible keys.
                 visible = call(aten.le.Tensor, self._positions(KEY), self._positions(QUERY))
                 hidden = self._builder.full([], -math.inf, dtype(bias), self._device)
