@@ -1,6 +1,8 @@
 """Generated programs give what eager gives: their results, and their changes to inputs."""
 
+import collections
 import contextlib
+import itertools
 import logging
 
 import hypothesis
@@ -11,12 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 import fa_fused
 from support.compiling import DEVICE, PLAN, without_codegen
-from support.generated import Program
+from support.generated import Program, key_marks
 from support.properties import for_examples
 
-# The worst row's relative error. One wrong key among twenty gives about 0.2.
+# On random inputs, the worst row's relative error.
 MODEL_DTYPE, EIGHT_BITS = 0.06, 0.3
 BY_CODES = {torch.float8_e4m3fn: 0.07, torch.float8_e5m2: 0.15}
+# On inputs that count keys, the worst element's error over the largest in its row.
+ONE_KEY = 0.3
 
 
 def assert_rows_close(ours, eager, limit):
@@ -28,6 +32,14 @@ def assert_rows_close(ours, eager, limit):
         assert (errors <= limit * (norms + 0.25 * norms.mean()) + 1e-6).all(), (
             errors / norms
         ).max()
+
+
+def assert_same_keys(ours, eager, key_count):
+    ours, eager = (x[0].float() * x[1] if isinstance(x, tuple) else x for x in (ours, eager))
+    ours, eager = (torch.atleast_1d(x).cpu().double() for x in (ours, eager))
+    is_defined = eager.isfinite().all(-1)
+    errors, largest = (x.abs().amax(-1)[is_defined] for x in (ours - eager, eager))
+    assert (errors <= ONE_KEY * largest.clamp(min=1 / key_count)).all(), "another key is seen"
 
 
 def assert_same_layout(ours, eager):
@@ -75,40 +87,63 @@ def run_eagerly(program, inputs, is_fused):
         raise
 
 
-def check_program(pick, caplog, generates_code):
+def check_program(pick, caplog, tally, **forced):
     program = Program(pick)
     settings = {
         "fp8_attention": pick("never", "auto", "always"),
         "quant_backend": pick("auto", "cuda", "triton"),
-    }
-    dynamic, sites = pick.one_in(3), []
+    } | forced
+    dynamic, graphs = pick.one_in(3), []
     hypothesis.note(f"{program.source}\n{program.sizes}, {program.dtype}, {settings}, {dynamic=}")
 
     def recording(module, inputs):
         compiled, records = fa_fused.backend(**PLAN, **settings).compile(module, inputs, None, {})
-        sites.extend(site for record in records for site in record.sites)
+        graphs.append([site for record in records for site in record.sites])
         return compiled
 
     torch.compiler.reset()
     caplog.clear()
     eager = program.function()
     compiled = torch.compile(eager, backend=recording, dynamic=dynamic, fullgraph=True)
-    for seed, longer in ((0, 0), (1, 6 * dynamic)):
-        given, eager_given = (program.inputs(seed, DEVICE, longer) for _ in range(2))
+    for seed, longer, counts_keys in ((0, 0, False), (1, 6 * dynamic, False), (2, 0, True)):
+        given, eager_given = (program.inputs(seed, DEVICE, longer, counts_keys) for _ in range(2))
         for tensor in given[:6]:  # Dynamo cannot follow a symbolic head size through `chunk`
             torch._dynamo.mark_static(tensor, tensor.dim() - 1)
-        with contextlib.nullcontext() if generates_code else without_codegen():
+        with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
             results = compiled(*given)
         assert not [record for record in caplog.records if record.exc_info], "a rewrite failed"
+        sites = list(itertools.chain(*graphs))
         expected = run_eagerly(eager, eager_given, all(site.fused for site in sites))
         limit = EIGHT_BITS if any(s.query_dtype.itemsize == 1 for s in sites) else MODEL_DTYPE
         for ours, theirs in zip([*results, *given], [*expected, *eager_given], strict=True):
-            assert_alike(ours, theirs, limit)
+            if counts_keys:
+                assert_same_keys(ours, theirs, program.sizes.kv_len)
+            else:
+                assert_alike(ours, theirs, limit)
         if DEVICE == "cpu":
             assert memory_of([results, given]) == memory_of([expected, eager_given])
-    hypothesis.event(f"fused: {any(site.fused for site in sites)}")
-    hypothesis.event(f"with its quant: {any(site.output_quant for site in sites)}")
-    hypothesis.event(f"with its prologue: {any(site.prologue for site in sites)}")
+    tally["programs"] += 1
+    tally["attention"] += program.attention_count
+    for name in ("fused", "output_quant", "prologue"):
+        tally[name] += sum(bool(getattr(site, name)) for site in graphs[0])
+
+
+def check_programs(request, caplog, quick, long, **forced):
+    tally = collections.Counter()
+
+    def check(pick):
+        with pick.usually(torch.no_grad, torch.inference_mode)():
+            check_program(pick, caplog, tally, **forced)
+
+    caplog.set_level(logging.DEBUG, "fa_fused")
+    for_examples(request, quick, long, check)
+    print(dict(tally))
+    # Near misses and float32 make up the rest. A long run has enough programs to ask for more.
+    shares = {"fused": 0.25}
+    if tally["programs"] >= 100:
+        shares = {"fused": 0.35, "output_quant": 0.05, "prologue": 0.01}
+    for name, share in shares.items():
+        assert tally[name] >= share * tally["attention"], f"too little was fused: {tally}"
 
 
 @pytest.mark.parametrize("part", range(20))
@@ -116,11 +151,22 @@ def test_programs_agree_with_eager(part, request, caplog):
     """On a CPU, the rewritten graph is interpreted."""
     if part > 3 and not request.config.getoption("long"):
         pytest.skip("only under --long")
+    check_programs(request, caplog, 8, 100 if DEVICE == "cpu" else 8)
 
-    def check(pick):
-        with pick.usually(torch.no_grad, torch.inference_mode)():
-            check_program(pick, caplog, generates_code=DEVICE == "cuda")
 
-    caplog.set_level(logging.DEBUG, "fa_fused")
-    count = 50 if DEVICE == "cpu" else 6
-    for_examples(request, 6, count, check)
+def test_that_test_fails_without_fusion(request, caplog):
+    with pytest.raises(AssertionError, match="too little was fused"):
+        check_programs(request, caplog, 2, 2, skip_layers="*")
+
+
+@pytest.mark.parametrize(("count", "dim"), [(3, 32), (16, 16), (64, 32), (140, 32), (140, 64)])
+@pytest.mark.parametrize("share", [0.7, 1.0])
+def test_any_one_wrong_key_is_noticed_and_the_coarsest_rounding_is_not(count, dim, share):
+    def attended(seen):
+        return seen.float() @ key_marks(count, dim).float() / seen.sum()
+
+    seen = (torch.rand(count) < share) | (torch.arange(count) < 2)
+    assert_same_keys(attended(seen).to(torch.float8_e5m2), attended(seen), count)
+    for key in range(count):
+        with pytest.raises(AssertionError, match="another key"):
+            assert_same_keys(attended(seen ^ (torch.arange(count) == key)), attended(seen), count)

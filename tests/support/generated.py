@@ -4,67 +4,31 @@ Most steps have their usual spellings, and near misses that differ from those in
 """
 
 import math
+import sys
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-SEEN = "abs(i - j) <= {w}", "j <= i + {c}", "j < i + {c}", "i - j < {w}", "i >= j", "j > i - {w}"
-SEEN += "j <= i + (S - L)", "j < lengths[:, None, None, None]", "j >= lengths[0] - {w}"
-SEEN += "padding[:, None, None]", "padding[:, None, None].long() != 0", "noise", "noise[0, 0]"
-SEEN += "ones.tril({c})", "~ones.triu({c})", "ones.triu(-{w})", "j <= i + lengths[0] - {w}"
-NEARLY = "j >= i", "2 * j <= i + {w}", "j <= 2 * i", "j // 4 <= i // 4", "(i + j) % 3 != 1"
-NEARLY += "j != i", "j == i", "j <= i + h", "j <= i.flip(0)", "j.flip(0) <= i", "j < {w}", "i < {w}"
-NEARLY += "(j - i).to(torch.uint8) < 200", "j <= i + 0.5", "j.float() * 0.5 < i", "i * j < 30"
-NEARLY += "abs(i - j) >= {c}", "j <= i.roll(1, 0)", "j.clamp(max={w}) <= i", "-j >= {c} - i"
-SQUARE = "ids[:, None, :, None] == ids[:, None, None]", "(j <= i).T", "padding[:, None, :, None]"
-SQUARE += "ids[:, None, :, None] >= ids[:, None, None]", "noise.mT"
+from support import custom_ops  # noqa: F401 (programs call them through torch.ops)
+from support.properties import Choices
+from support.spellings import (
+    ACTIVATIONS,
+    EXTREME,
+    IN_PLACE_STEPS,
+    LAYOUTS,
+    LOGIT_STEPS,
+    NEARLY,
+    NORMS,
+    REPEATS,
+    ROTATIONS,
+    SEEN,
+    SOFTMAXES,
+    SQUARE,
+    VIEWS,
+)
 
-LAYOUTS = (
-    "{x}",
-    "{x}.transpose(1, 2).contiguous().transpose(1, 2)",
-    "F.pad({x}, (1, 2))[..., 1:-2]",
-    "{x}.mT.contiguous().mT",
-    "{x}[:1].expand_as({x})",
-    "{x}.repeat_interleave(2, 2)[:, :, ::2]",
-)
-ROTATIONS = (
-    "torch.cat([a * cos - b * sin, b * cos + a * sin], -1)",
-    "x * torch.cat([cos, cos], -1) + torch.cat([-b, a], -1) * torch.cat([sin, sin], -1)",
-    "torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)",
-    "torch.cat([a * cos + b * sin, b * cos - a * sin], -1)",
-    "torch.cat([a * cos - b * sin, b * sin + a * cos], -1)",
-    "torch.cat([even * cos - odd * sin, odd * cos + even * sin], -1)",
-    "x * torch.cat([cos, sin], -1) + torch.cat([-b, a], -1) * torch.cat([sin, cos], -1)",
-)
-NORMS = (
-    "F.rms_norm({x}, {x}.shape[-1:], {w}, 1e-6)",
-    "{w} * ({x}.float() * torch.rsqrt({x}.float().pow(2).mean(-1, True) + 0.25)).to({x}.dtype)",
-    "({x}.float() / ({x}.float().square().mean(-1, True) + 1e-5).sqrt() * (1 + {w})).to({x}.dtype)",
-    "{w} * ({x} * torch.rsqrt({x}.pow(2).mean(-2, True) + 1))",
-    "{w} * ({x} * torch.rsqrt({x}.pow(2).sum(-1, True) + 1))",
-    "F.layer_norm({x}, {x}.shape[-1:], {w})",
-)
-REPEATS = (
-    "{x}[:, :, None].expand(-1, -1, G, -1, -1).flatten(1, 2)",
-    "{x}.repeat_interleave(G, 1)",
-    "{x}.repeat(1, G, 1, 1)",
-    "{x}[:, None].expand(-1, G, -1, -1, -1).flatten(1, 2)",
-)
-VIEWS = (
-    "out.transpose(1, 2).flatten(2)",
-    "out.transpose(1, 2).contiguous().view(-1, H * D)",
-    "out.float().permute(0, 2, 1, 3).reshape(B, L, -1)",
-    "out.transpose(1, 2)",
-    "out",
-    "out.reshape(B, L, -1)",
-    "out.permute(2, 0, 1, 3).flatten(2)",
-    "out.permute(0, 2, 3, 1).flatten(2)",
-    "out.transpose(1, 2).flatten(2)[:, -1]",
-    "out.transpose(1, 2).flatten(2) * 2",
-)
-ACTIVATIONS = "F.silu(x) * y", "F.gelu(x) * y", "F.gelu(x, approximate='tanh')", "x * x.sigmoid()"
-ACTIVATIONS += "x * (1.702 * x).sigmoid() * y", "F.silu(x) + y", "F.silu(x) * y[..., :1]", "x"
+WRITTEN_OUT = "scores", "steps", "fills", "softmax"
 
 
 class Sizes(NamedTuple):
@@ -76,38 +40,65 @@ class Sizes(NamedTuple):
     dim: int
 
 
+def key_marks(count, dim):
+    """Each key has one channel, with a sign that alternates among the keys that share it.
+
+    An average of them is then a few times one key's part at most, so no key can hide in it.
+    """
+    keys = torch.arange(count)
+    return F.one_hot(keys % dim, dim) * (-1) ** (keys // dim)[:, None]
+
+
+class Tame(Choices):
+    """Mostly takes the first option, which is the usual spelling."""
+
+    def __init__(self, pick):
+        self._pick = pick
+
+    def between(self, low, high):
+        return self._pick.between(low, high) if self._pick.one_in(5) else low
+
+
 class Program:
     """It returns a list. A quant's entry is ``(codes, scale, another use of them or None)``."""
 
     def __init__(self, pick):
-        self._pick, self._lines = pick, []
-        self._writable_v = "v"
-        self.dtype = pick(torch.bfloat16, torch.float16, torch.bfloat16, torch.float32)
+        self._lines, self._writable_v = [], "v"
+        self.dtype = torch.float32 if pick.one_in(8) else pick(torch.bfloat16, torch.float16)
+        # A near miss only tests a matcher if all around it is fused, so most parts are usual.
+        focus = pick("mask", "norm", "rope", "cache", "quant", *WRITTEN_OUT, "mask", "all")
+        self._focus, self._choices = focus, pick
         q_len = pick(19, 1, 5, 33)
         kv_len = pick(q_len, q_len, q_len + 7, 140, 3)
         self.sizes = Sizes(
             pick(2, 1, 3), pick(2, 1), pick(1, 2, 3), q_len, kv_len, pick(32, 40, 64)
         )
-        if pick.one_in(6):  # any permutation has the same shape
+        if focus == "cache":
+            self.sizes = self.sizes._replace(kv_len=q_len + 7)
+        elif focus in ("norm", "rope"):
+            self.sizes = self.sizes._replace(kv_len=q_len)
+        elif pick.one_in(6):  # any permutation has the same shape
             self.sizes = Sizes(pick(2, 16), 16, 1, 16, 16, 16)
         self._add("(B, H, L, D), S, G = q.shape, k.shape[2], q.shape[1] // k.shape[1]")
         self._add("results = []")
         self._prologue()
-        for _ in range(1 + pick.one_in(5)):
+        self.attention_count = 1 + self._pick_for().one_in(3)
+        for _ in range(self.attention_count):
             self._attention()
             self._add("q = out.to(q.dtype)")
         self._epilogue()
-        if pick.one_in(3):
+        if self._pick_for("quant").one_in(2):
             self._lone_quant()
-        names = "q, k, v, new, tables, weight, padding, noise, lengths, start, scale, slopes"
+        names = "q, k, v, new, tables, weight, padding, noise, lengths, start, scale, slopes, big"
         self.source = "\n    ".join([f"def program({names}):", *self._lines, "return results"])
 
     def function(self):
-        names = {"torch": torch, "F": F, "math": math, "inf": math.inf}
+        names = {"torch": torch, "F": F, "math": math, "inf": math.inf, "maxsize": sys.maxsize}
         exec(self.source, names)
         return names["program"]
 
-    def inputs(self, seed, device, longer=0):
+    def inputs(self, seed, device, longer=0, counts_keys=False):
+        """``counts_keys``: every key has the same weight, and its value is one of `key_marks`."""
         torch.manual_seed(seed)
         batch, kv_heads, group, q_len, kv_len, dim = self.sizes
         q_len, kv_len = (n + longer * (n not in (1, 16)) for n in (q_len, kv_len))
@@ -119,6 +110,9 @@ class Program:
             torch.stack([angles.cos(), angles.sin()]),
             torch.rand(dim) * 0.5 + 0.25,
         ]
+        if counts_keys:
+            floats[0].zero_()
+            floats[2][:], floats[3][1] = key_marks(kv_len, dim), key_marks(q_len, dim)
         others = [
             torch.rand(batch, kv_len) < 0.7,
             torch.rand(batch, kv_heads * group, q_len, kv_len) < 0.8,
@@ -126,27 +120,36 @@ class Program:
             torch.randint(max(kv_len - q_len, 0) + 1, ()),
             torch.rand(()) * 0.02 + 0.01,
             torch.rand(kv_heads * group, 1, 1),
+            torch.tensor([sys.maxsize, 2**62, -sys.maxsize - 1]),
         ]
         return [x.to(device, self.dtype) for x in floats] + [x.to(device) for x in others]
 
     def _add(self, *lines):
         self._lines += lines
 
+    def _pick_for(self, *parts):
+        return self._choices if self._focus in (*parts, "all") else Tame(self._choices)
+
     def _prologue(self):
-        pick = self._pick
-        writes_cache = self.sizes.q_len < self.sizes.kv_len and pick.one_in(2)
+        pick, is_focus = self._pick_for("norm"), self._focus in ("norm", "rope", "cache")
+        writes_cache = self._focus == "cache" or (
+            self.sizes.q_len < self.sizes.kv_len and pick.one_in(3)
+        )
         keys = "new_k" if writes_cache else "k"
         if writes_cache:
             self._add("new_k, new_v = new")
         for x in ("q", keys, "v"):
-            if pick.one_in(3) and not (writes_cache and x == "v"):
+            if pick.one_in(5) and not (writes_cache and x == "v"):
                 layout = pick(*LAYOUTS)
                 if x == "v" and "expand" in layout:  # eager refuses to write to an expanded view
                     self._writable_v = "given_v"
                     self._add("given_v = v")
                 self._add(f"{x} = {layout.format(x=x)}")
-        if pick.one_in(2):
-            norm, rotation = pick.one_in(2) and pick.usually(*NORMS), pick(*ROTATIONS[: pick(3, 7)])
+        if not writes_cache and pick.one_in(12):
+            self._add("k = v")
+        if is_focus or pick.one_in(2):
+            norm = pick.one_in(2) and pick.usually(*NORMS)
+            rotation = self._pick_for("rope")(*ROTATIONS)
             for x in ("q", keys):
                 self._add(f"x = {norm.format(x=x, w='weight') if norm else x}")
                 self._add(
@@ -161,33 +164,46 @@ class Program:
             self._add("at = " + pick(f"{steps} + start", f"S - 1 - {steps}", f"{steps} - L"))
             if pick.one_in(5):
                 self._add("results.append(k * 2)")
-            self._add(pick("k[:, :, at] = new_k", "k.index_copy_(2, at % S, new_k)"))
-            self._add(pick("v[:, :, at] = new_v", "v[:, :, at] += new_v", "v[:, :, :L] = new_v"))
+            self._cache_writes()
             self._add(pick("start += L", "lengths += 1"))
 
+    def _cache_writes(self):
+        pick = self._pick_for("cache")
+        if pick.one_in(2):  # into new tensors, from a prefix that the sequences may share
+            self._add("at = at % S")
+            prefix = pick("{x}[:1].expand_as({x})", "{x}", "torch.cat([{x}, {x}])[B:]")
+            for x in "kv":
+                self._add(f"{x} = {prefix.format(x=x)}.index_copy(2, at, new_{x})")
+            return
+        self._add(pick("k[:, :, at] = new_k", "at = at % S; k.index_copy_(2, at, new_k)"))
+        self._add(
+            pick.usually("v[:, :, at] = new_v", "v[:, :, at] += new_v", "v[:, :, :L] = new_v")
+        )
+
     def _condition(self, depth=0):
-        pick = self._pick
+        pick = self._pick_for("mask")
         if depth < 2 and pick.one_in(2):
             left, right = self._condition(depth + 1), self._condition(depth + 1)
             return pick("{} & {}", "{} & {}", "{} | {}", "~(~{} | ~{})", "{} ^ {}").format(
                 f"({left})", f"({right})"
             )
         is_square = self.sizes.q_len == self.sizes.kv_len
-        atoms = pick(SEEN, SEEN, NEARLY, SQUARE if is_square else SEEN)
+        atoms = pick(SEEN, SEEN, NEARLY, EXTREME, SQUARE if is_square else SEEN)
         return pick(*atoms).format(c=pick(0, 1, -1, 3), w=pick(4, 1, 11, 200))
 
     def _mask(self, is_written_out):
         """Defines ``seen`` and ``bias``."""
         self._add(
             "i, j = torch.arange(L, device=q.device)[:, None], torch.arange(S, device=q.device)",
-            "h = torch.arange(H, device=q.device)[:, None, None]",
+            "h, at = torch.arange(H, device=q.device)[:, None, None], i + lengths[0] % 3",
             "ones, ids = q.new_ones(L, S, dtype=torch.bool), (~padding).cumsum(1)",
             f"seen = torch.atleast_2d({self._condition()})",
             "seen = seen"
-            + self._pick(" & ones", ".expand(B, H, L, S)", ".expand(*seen.shape[:-1], S)"),
-            "low = " + self._pick("-inf", "torch.finfo(q.dtype).min", "-inf", "-3.0"),
+            + self._choices(" & ones", ".expand(B, H, L, S)", ".expand(*seen.shape[:-1], S)"),
+            "low = "
+            + self._pick_for("mask", "fills")("-inf", "torch.finfo(q.dtype).min", "-inf", "-3.0"),
         )
-        bias = self._pick(
+        bias = self._pick_for("mask")(
             "torch.where(seen, 0.0, low).to(q.dtype)",
             "q.new_zeros(seen.shape).masked_fill(~seen, low)",
             "(~seen).to(q.dtype) * max(low, -50000)",
@@ -200,8 +216,9 @@ class Program:
             self._add("bias = torch.where(j == 0, 0.0, bias)")
 
     def _attention(self):
-        pick = self._pick
-        is_written_out, is_masked = pick.one_in(3), not pick.one_in(4)
+        pick = self._pick_for()
+        is_written_out = self._focus in WRITTEN_OUT or self._choices.one_in(3)
+        is_masked = self._focus in ("mask", "fills") or not self._choices.one_in(3)
         repeats = is_written_out or pick(True, False)
         repeat = pick(*REPEATS) if repeats else "{x}"
         of_values = pick(*REPEATS) if repeats and pick.one_in(6) else repeat
@@ -216,12 +233,19 @@ class Program:
         if is_written_out:
             self._written_out(is_masked)
         else:
-            options = [pick("seen", "bias") if is_masked else f"is_causal={pick(True, False)}"]
+            options = [
+                self._choices("seen", "bias")
+                if is_masked
+                else f"is_causal={self._choices(True, False)}"
+            ]
             options.append("scale=" + pick.usually("None", "0.1", "D ** -0.5", "1 / D", "-0.1"))
             options.append(f"enable_gqa={not repeats}")
-            self._add(
-                f"out = F.scaled_dot_product_attention(q, keys, values, {', '.join(options)})"
-            )
+            call = f"F.scaled_dot_product_attention({{}}, {', '.join(options)})"
+            if not is_masked and repeats and self._choices.one_in(3):
+                operands = "*(x.flatten(0, 1) for x in (q, keys, values))"
+                self._add(f"out = {call.format(operands)}.unflatten(0, (B, H))")
+            else:
+                self._add(f"out = {call.format('q, keys, values')}")
         if pick.one_in(5):
             self._add(
                 pick(
@@ -233,58 +257,90 @@ class Program:
                 )
             )
 
-    def _written_out(self, is_masked):
-        pick, is_cube = self._pick, self.sizes.dim == self.sizes.kv_len == 16
-        transposed = pick("keys.mT", "keys.transpose(2, 3)", "keys.permute(0, 1, 3, 2)")
-        if is_cube:
-            transposed = pick(transposed, "keys", "keys.permute(0, 2, 3, 1)")
+    def _scores(self):
+        pick, is_cube = self._pick_for("scores"), self.sizes.dim == self.sizes.kv_len == 16
+        operands = pick(
+            "q, keys",
+            "q.float(), keys.float()",
+            "q.float() * 1.01, keys.float() + 100",  # no 16-bit float holds these
+            "q.half(), keys.half()",
+        )
+        self._add(f"left, right = {operands}")
+        transposed = pick("right.mT", "right.transpose(2, 3)", "right.permute(0, 1, 3, 2)")
+        if is_cube and "100" not in operands:
+            transposed = pick(transposed, "right", "right.permute(0, 2, 3, 1)")
         logits = pick(
-            "q @ {} * D ** -0.5", "q @ {} / math.sqrt(D)", "(q * 0.1) @ {}", "0.2 * (q @ {})"
+            "left @ {} * D ** -0.5",
+            "left @ {} / math.sqrt(D)",
+            "(left * 0.1) @ {}",
+            "0.2 * (left @ {})",
+            "torch.bmm(left.flatten(0, 1), {}.flatten(0, 1)).view(B, H, L, S) / 6",
         )
         self._add(f"logits = {logits.format(transposed)}")
-        steps = [pick("2 * torch.tanh(logits / 2)", "logits.tanh()", "logits * 0.5")] * pick.one_in(
-            3
+        return "100" in operands
+
+    def _masking(self):
+        pick = self._pick_for("fills")
+        first = pick(
+            "logits + bias",
+            "logits.masked_fill(~seen, low)",
+            "torch.where(seen, logits, low)",
+            "logits.masked_fill(seen.int() == 0, low)",
+            "logits.masked_fill_((~seen).expand_as(logits), low)",
+            "logits.add_(bias)",
+            "logits * seen",
         )
-        if is_masked:
-            masked = (
-                "logits + bias",
-                "logits.masked_fill(~seen, low)",
-                "torch.where(seen, logits, low)",
-            )
-            steps.insert(pick(1, 1, 1, 0), pick(*masked, "logits.add_(bias)", "logits * seen"))
-        self._add(*(f"logits = {step}" for step in steps))
-        weights = pick.usually(
-            "logits.softmax(-1)",
-            "F.softmax(logits, dim=-1, dtype=torch.float32).to(q.dtype)",
-            "F.dropout(logits.softmax(3), 0.5, training=False)",
-            "torch.cat([logits, slopes.to(q.dtype).expand(B, H, L, 1)], -1).softmax(-1)[..., :-1]",
-            "torch.cat([slopes.to(q.dtype).expand(B, H, L, 1), logits], -1).softmax(-1)[..., :-1]",
-            "logits.softmax(-2)",
-        )
-        self._add(f"weights = {weights}")
-        if pick.one_in(8):
+        steps = [f"logits = {first}"]
+        if pick.one_in(2):
+            # As for `bias`, a row must not be left with finite biases alone.
+            spared = " & (j > 0)" if "bias" in first else ""
+            fill = pick("max(-1e9, torch.finfo(logits.dtype).min)", "-inf", "-2e4")
+            second = f"logits = logits.masked_fill(~padding[:, None, None]{spared}, {fill})"
+            steps.insert(pick(1, 0), second)
+        return ["low = max(low, torch.finfo(logits.dtype).min) if low > -inf else low", *steps]
+
+    def _written_out(self, is_masked):
+        pick = self._pick_for("steps")
+        is_far_from_zero = self._scores()
+        self._add("extra = (noise * 2 - slopes).to(logits.dtype)")
+        steps = [pick(*pick(LOGIT_STEPS, IN_PLACE_STEPS)) for _ in range(pick(0, 1, 1, 1, 2))]
+        steps = [] if is_far_from_zero else steps
+        masking = self._masking() if is_masked else []
+        self._add(*(masking + steps if pick.one_in(5) else steps + masking))
+        self._add("sinks = slopes.to(logits.dtype).expand(B, H, L, 1)")
+        pick = self._pick_for("softmax")
+        self._add(f"weights = {pick(*SOFTMAXES)}.to(values.dtype)")
+        if pick.one_in(5):
             self._add(
                 pick(
-                    "results.append(weights)", "weights.mul_(2)", "values = values * 1; values += 1"
+                    "results.append(weights)",
+                    "weights.mul_(2)",
+                    "values = values * 1; values += 1",
+                    "weights[..., 0] = 0",
+                    "logits.zero_()",
                 )
             )
-        self._add(
-            "out = " + pick("weights @ values", "torch.einsum('bhls,bhsd->bhld', weights, values)")
+        product = pick(
+            "weights @ values",
+            "torch.einsum('bhls,bhsd->bhld', weights, values)",
+            "weights.flatten(0, 1).bmm(values.flatten(0, 1)).view(B, H, L, D)",
         )
+        self._add(f"out = {product}")
 
     def _epilogue(self):
-        self._add(f"x = {self._pick.usually(*VIEWS)}")
-        if self._pick.one_in(6):
+        pick = self._pick_for("quant")
+        self._add(f"x = {pick.usually(*VIEWS)}")
+        if self._choices.one_in(4):
             self._add("results.append(x)")
             return
         self._quant()
-        if self._pick.one_in(5):
+        if pick.one_in(5):
             self._add(
-                f"results.append({self._pick('x', 'out', 'x.abs().amax(-1)', 'out.abs().mean(2)')})"
+                f"results.append({pick('x', 'out', 'x.abs().amax(-1)', 'out.abs().mean(2)')})"
             )
 
     def _lone_quant(self):
-        pick = self._pick
+        pick = self._choices
         self._add(f"x, y = new{pick('', '.transpose(2, 3)', '.flatten(1, 3)')}")
         if pick(True, False):
             self._add(pick("x = x + y", "x = x + y; results.append(x)", "x = x - y", "pass"))
@@ -295,7 +351,7 @@ class Program:
             self._quant()
 
     def _quant(self):
-        pick = self._pick
+        pick = self._pick_for("quant")
         kind, limit = pick(("e4m3fn", 448), ("e4m3fn", 448), ("e5m2", 57344), ("e4m3fn", 240))
         self._add("z = " + pick("x.float()", "x.float().unflatten(-1, (-1, 8))", "x.float()", "x"))
         amax = pick(
