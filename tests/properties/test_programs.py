@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 
-import hypothesis
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import fa_fused
 from support.compiling import DEVICE, PLAN, without_codegen
 from support.generated import Program, key_marks
-from support.properties import for_examples
+from support.properties import EvenChoices
 
 # On random inputs, the worst row's relative error.
 MODEL_DTYPE, EIGHT_BITS = 0.06, 0.3
@@ -83,7 +82,8 @@ def run_eagerly(program, inputs, is_fused):
         with sdpa_kernel(SDPBackend.MATH) if by_math else contextlib.nullcontext():
             return program(*inputs)
     except RuntimeError as error:  # eager SDPA itself fails on some misaligned fp32 inputs
-        hypothesis.assume("cutlassF: no kernel found" not in str(error))
+        if "cutlassF: no kernel found" in str(error):
+            return None
         raise
 
 
@@ -94,7 +94,7 @@ def check_program(pick, caplog, tally, **forced):
         "quant_backend": pick("auto", "cuda", "triton"),
     } | forced
     dynamic, graphs = pick.one_in(3), []
-    hypothesis.note(f"{program.source}\n{program.sizes}, {program.dtype}, {settings}, {dynamic=}")
+    print(f"{program.source}\n{program.sizes}, {program.dtype}, {settings}, {dynamic=}")
 
     def recording(module, inputs):
         compiled, records = fa_fused.backend(**PLAN, **settings).compile(module, inputs, None, {})
@@ -114,6 +114,8 @@ def check_program(pick, caplog, tally, **forced):
         assert not [record for record in caplog.records if record.exc_info], "a rewrite failed"
         sites = list(itertools.chain(*graphs))
         expected = run_eagerly(eager, eager_given, all(site.fused for site in sites))
+        if expected is None:
+            return
         limit = EIGHT_BITS if any(s.query_dtype.itemsize == 1 for s in sites) else MODEL_DTYPE
         for ours, theirs in zip([*results, *given], [*expected, *eager_given], strict=True):
             if counts_keys:
@@ -128,35 +130,35 @@ def check_program(pick, caplog, tally, **forced):
         tally[name] += sum(bool(getattr(site, name)) for site in graphs[0])
 
 
-def check_programs(request, caplog, quick, long, **forced):
+def check_programs(seeds, caplog, capsys, **forced):
     tally = collections.Counter()
-
-    def check(pick):
+    caplog.set_level(logging.DEBUG, "fa_fused")
+    for pick in map(EvenChoices, seeds):
+        capsys.readouterr()  # a failure then prints its own program alone
         with pick.usually(torch.no_grad, torch.inference_mode)():
             check_program(pick, caplog, tally, **forced)
-
-    caplog.set_level(logging.DEBUG, "fa_fused")
-    for_examples(request, quick, long, check)
     print(dict(tally))
     # Near misses and float32 make up the rest. A long run has enough programs to ask for more.
     shares = {"fused": 0.25}
     if tally["programs"] >= 100:
-        shares = {"fused": 0.35, "output_quant": 0.05, "prologue": 0.01}
+        shares = {"fused": 0.45, "output_quant": 0.2, "prologue": 0.02}
     for name, share in shares.items():
         assert tally[name] >= share * tally["attention"], f"too little was fused: {tally}"
 
 
 @pytest.mark.parametrize("part", range(20))
-def test_programs_agree_with_eager(part, request, caplog):
+def test_programs_agree_with_eager(part, request, caplog, capsys):
     """On a CPU, the rewritten graph is interpreted."""
-    if part > 3 and not request.config.getoption("long"):
+    is_long, seed = map(request.config.getoption, ("long", "seed"))
+    if part > 3 and not is_long:
         pytest.skip("only under --long")
-    check_programs(request, caplog, 8, 100 if DEVICE == "cpu" else 8)
+    count = 8 if DEVICE == "cuda" else 100 if is_long else 16
+    check_programs([f"{seed} {part} {n}" for n in range(count)], caplog, capsys)
 
 
-def test_that_test_fails_without_fusion(request, caplog):
+def test_that_test_fails_without_fusion(caplog, capsys):
     with pytest.raises(AssertionError, match="too little was fused"):
-        check_programs(request, caplog, 2, 2, skip_layers="*")
+        check_programs(range(2), caplog, capsys, skip_layers="*")
 
 
 @pytest.mark.parametrize(("count", "dim"), [(3, 32), (16, 16), (64, 32), (140, 32), (140, 64)])

@@ -1,5 +1,7 @@
 """Runs a property on seeded examples: a few by default, and many under ``--long``."""
 
+import random
+
 import hypothesis
 from hypothesis import strategies as st
 
@@ -46,3 +48,10 @@ class Choices:
 
     def one_in(self, count):
         return self.between(1, count) == count
+
+
+class EvenChoices(Choices):
+    """Independent of other examples' choices. Hypothesis favours small changes to simple ones."""
+
+    def __init__(self, seed):
+        self.between = random.Random(seed).randint
