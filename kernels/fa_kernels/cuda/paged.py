@@ -25,6 +25,7 @@ _LAYOUT_CONSTANTS = (
     "PADDED",
     "V_TILE",
     "STAGES",
+    "SCALES_MASKED_KEYS",
     "LEAST_SLOTS",
 )
 

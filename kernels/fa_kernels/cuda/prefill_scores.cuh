@@ -7,7 +7,7 @@
 // A thread is (g, t) = (lane / 4, lane % 4). It holds rows g and g + 8 of its warp's 16, and
 // columns 2t and 2t + 1 of each 8: score i lies in row i / 2 % 2 and column i / 4 * 8 + i % 2.
 //
-// Constants: Code, HALF_SCORES, SOFTCAP.
+// Constants: Code, HALF_SCORES, SOFTCAP, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "prefill_stream.cuh"
