@@ -10,8 +10,9 @@ from fa_kernels.plan import key_group_slots
 from fa_kernels.reference import key_groups as reference
 from fa_kernels.reference.centres import key_centres
 from fa_kernels.triton import key_groups
-from support import routes
+from support import numerics, routes
 from support.compiling import DEVICE, random_qkv
+from support.programs import E4M3
 
 in_both_modules = pytest.mark.parametrize("module", [reference, key_groups])
 
@@ -67,3 +68,17 @@ def test_a_bias_that_rope_turns_keeps_the_mean_as_its_centre():
     call, used = routes.describe(q, k, v, causal=True), torch.ones_like(k[..., :1]).bool()
     centres = key_centres(call, AttentionInputs(q, k, v), k, used)
     torch.testing.assert_close(centres, k.mean(2, True))
+
+
+def test_a_window_does_not_follow_a_bias_that_only_its_ends_have():
+    q, k, v = random_qkv(1, 2, 2, 384, dim=64)
+    keys = torch.arange(384, device=DEVICE)
+    k[:, :, (keys < 40) | (keys >= 320)] += 30 * torch.randn_like(k[:, :, :1])
+    bounds = torch.stack([keys - 59, keys + 1], 1).int()[None]
+    exact = numerics.exact_attention(
+        q, k, v, (keys >= bounds[0, :, :1]) & (keys < bounds[0, :, 1:])
+    )
+    for backend in ("reference", "triton"):
+        out = routes.run(backend, q, k, v, bounds=bounds, query_dtype=E4M3).out
+        # The mean lies 8 sigma from the middle keys, and the ends lie 30 sigma from them.
+        assert numerics.relative_error(out[:, :, 100:320], exact[:, :, 100:320]) < 0.3

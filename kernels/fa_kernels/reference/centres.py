@@ -6,8 +6,11 @@ the keys that a query sees, whatever the other keys hold. Each of `fa_kernels.ke
 1. the mean of all keys that some query sees;
 2. or, if that is far from a sample of the group's keys, the sample's mean;
 3. or, if that is far from the group's leading keys, their mean. Under a causal mask, all queries
-   see the leading keys, and some see no others. Where the queries' ranges start at different keys,
-   there are two sets of them, from the earliest start and from the latest, and the smaller counts.
+   see the leading keys, and some see no others.
+
+Where ranges start at different keys, as under a window, no keys are seen by all. The leading keys
+are then those at the earliest start or at the latest, whichever are shorter, and they count only
+if they are shorter than the rest: a bias makes keys longer.
 
 RoPE turns a large bias slowly, which also takes later keys away from the leading ones, and the
 mean then serves the sequence best. Turning keeps a key's length, so the third step is taken only
@@ -60,7 +63,8 @@ def key_centres(call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: T
         is_smaller = late.squared_length() < early.squared_length()
         takes_late = late.is_usable & (is_smaller | ~early.is_usable)
         leading = _Sample(*(a.where(takes_late, b) for a, b in zip(late, early, strict=True)))
-        growth = (whole.squared_length() - leading.squared_length()).abs()
+        growth = whole.squared_length() - leading.squared_length()
+        growth = growth.abs().where((first == last_start)[:, None], growth)
         is_turned = 2 * growth < _squared(centre - leading.mean)
         centre = leading.mean.where(leading.is_far_from(centre) & ~is_turned, centre)
     if inputs.key_groups is None:

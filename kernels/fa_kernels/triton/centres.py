@@ -106,7 +106,8 @@ def centres_kernel(
                 length = tl.where(takes_late, late_length, length)
                 is_usable |= late_is_usable
             distance = _squared(centre - mean)
-            is_turned = 2 * tl.abs(whole_length - length) < distance
+            growth = whole_length - length
+            is_turned = 2 * tl.where(first == last_start, tl.abs(growth), growth) < distance
             moves = is_usable & _is_far(distance, spread) & (is_turned == 0)
             centre = tl.where(moves, mean, centre)
         tl.store(centres + (flat_head * slots + group) * PADDED + channels, centre)
