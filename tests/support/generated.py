@@ -66,7 +66,7 @@ class Program:
         self._lines, self._writable_v = [], "v"
         self.dtype = torch.float32 if pick.one_in(8) else pick(torch.bfloat16, torch.float16)
         # A near miss only tests a matcher if all around it is fused, so most parts are usual.
-        focus = pick("mask", "norm", "rope", "cache", "quant", *WRITTEN_OUT, "mask", "all")
+        focus = pick("mask", "norm", "rope", "cache", "quant", *WRITTEN_OUT, "steps", "all")
         self._focus, self._choices = focus, pick
         q_len = pick(19, 1, 5, 33)
         kv_len = pick(q_len, q_len, q_len + 7, 140, 3)
@@ -74,7 +74,7 @@ class Program:
             pick(2, 1, 3), pick(2, 1), pick(1, 2, 3), q_len, kv_len, pick(32, 40, 64)
         )
         if focus == "cache":
-            self.sizes = self.sizes._replace(kv_len=q_len + 7)
+            self.sizes = self.sizes._replace(batch=pick(2, 3), kv_len=q_len + 7)
         elif focus in ("norm", "rope"):
             self.sizes = self.sizes._replace(kv_len=q_len)
         elif pick.one_in(6):  # any permutation has the same shape
@@ -171,7 +171,7 @@ class Program:
         pick = self._pick_for("cache")
         if pick.one_in(2):  # into new tensors, from a prefix that the sequences may share
             self._add("at = at % S")
-            prefix = pick("{x}[:1].expand_as({x})", "{x}", "torch.cat([{x}, {x}])[B:]")
+            prefix = pick.usually("{x}[:1].expand_as({x})", "{x}", "torch.cat([{x}, {x}])[B:]")
             for x in "kv":
                 self._add(f"{x} = {prefix.format(x=x)}.index_copy(2, at, new_{x})")
             return
@@ -188,7 +188,7 @@ class Program:
                 f"({left})", f"({right})"
             )
         is_square = self.sizes.q_len == self.sizes.kv_len
-        atoms = pick(SEEN, SEEN, NEARLY, EXTREME, SQUARE if is_square else SEEN)
+        atoms = pick(SEEN, NEARLY, EXTREME, SQUARE if is_square else SEEN)
         return pick(*atoms).format(c=pick(0, 1, -1, 3), w=pick(4, 1, 11, 200))
 
     def _mask(self, is_written_out):
@@ -218,7 +218,7 @@ class Program:
     def _attention(self):
         pick = self._pick_for()
         is_written_out = self._focus in WRITTEN_OUT or self._choices.one_in(3)
-        is_masked = self._focus in ("mask", "fills") or not self._choices.one_in(3)
+        is_masked = self._focus in ("mask", "fills") or self._choices.one_in(2)
         repeats = is_written_out or pick(True, False)
         repeat = pick(*REPEATS) if repeats else "{x}"
         of_values = pick(*REPEATS) if repeats and pick.one_in(6) else repeat
@@ -303,7 +303,8 @@ class Program:
         pick = self._pick_for("steps")
         is_far_from_zero = self._scores()
         self._add("extra = (noise * 2 - slopes).to(logits.dtype)")
-        steps = [pick(*pick(LOGIT_STEPS, IN_PLACE_STEPS)) for _ in range(pick(0, 1, 1, 1, 2))]
+        count = pick(1, 1, 2) if self._focus == "steps" else pick(0, 1, 2)
+        steps = [pick(*pick(LOGIT_STEPS, IN_PLACE_STEPS, IN_PLACE_STEPS)) for _ in range(count)]
         steps = [] if is_far_from_zero else steps
         masking = self._masking() if is_masked else []
         self._add(*(masking + steps if pick.one_in(5) else steps + masking))
