@@ -112,7 +112,7 @@ INLINE float load_query(const Params& p, int sequence, int head, bool valid,
 // What each choice of a centre adds to each row's logits, in log2 units.
 using Shifts = float[1 + CENTRES][ROWS];
 
-// A thread's channels of each centre. Loading them ahead of K and V keeps them out of that queue.
+// A thread's channels of each centre. They are loaded first, while the query is on its way.
 struct Centres {
   static constexpr int N = DIM / 32;
   Vector<float, N> parts[CENTRES] = {};
@@ -266,11 +266,12 @@ INLINE void decode(const Params& p) {
       top[o][r] = -INFINITY;
     }
   }
+  // Ahead of K and V, because behind their loads a read of the query would wait for them all.
+  __shared__ __align__(8) Shifts shifts;
+  if constexpr (PACKED) find_shifts(p, shifts, centres, sequence, kv_head, first_row);
   load_keys(key);
   load_values();
   look_ahead(key + ROUND);
-  __shared__ __align__(8) Shifts shifts;
-  if constexpr (PACKED) find_shifts(p, shifts, centres, sequence, kv_head, first_row);
 
   for (; key < end; key += ROUND) {
     float logits[CHUNKS][OCTETS][4] = {};
