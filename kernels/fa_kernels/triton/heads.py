@@ -215,6 +215,7 @@ def write_heads(
         BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
         STEP=step, TABLE_STEP=0 if rotation.compact else step,
         WEIGHT_OFFSET=rotation.weight_offset,
-        QUANT=quant_constant(PACKED_SCHEME if k.packs else QuantScheme("static")), num_warps=2,
+        QUANT=quant_constant(PACKED_SCHEME if k.packs else QuantScheme("static")),
+        num_warps=4 if k.packs else 2,
         debug=k.place in ("position", "run"), sanitize_overflow=False, **overlapping(k.x),
     )  # fmt: skip
