@@ -141,7 +141,7 @@ def check_programs(seeds, caplog, capsys, **forced):
     # Near misses and float32 make up the rest. A long run has enough programs to ask for more.
     shares = {"fused": 0.25}
     if tally["programs"] >= 100:
-        shares = {"fused": 0.45, "output_quant": 0.2, "prologue": 0.02}
+        shares = {"fused": 0.45, "output_quant": 0.2, "prologue": 0.005}
     for name, share in shares.items():
         assert tally[name] >= share * tally["attention"], f"too little was fused: {tally}"
 

@@ -85,7 +85,8 @@ class Program:
         self.attention_count = 1 + self._pick_for().one_in(3)
         for _ in range(self.attention_count):
             self._attention()
-            self._add("q = out.to(q.dtype)")
+            # torch's own kernels disagree on what a query of NaN gives.
+            self._add("q = out.to(q.dtype).nan_to_num()")
         self._epilogue()
         if self._pick_for("quant").one_in(2):
             self._lone_quant()
