@@ -46,7 +46,7 @@ def _sample(x, used):
 
 @triton.jit
 def _is_far(squared_distance, spread):
-    return (squared_distance > _SQUARED_REACH * spread) | (squared_distance != squared_distance)
+    return (squared_distance > spread * _SQUARED_REACH) | (squared_distance != squared_distance)
 
 
 @triton.jit(
