@@ -167,7 +167,7 @@ def test_left_alone(name):
 
 def test_a_bias_for_each_key_is_not_spread_over_all_queries():
     def program(q, k, v):
-        return sdpa(q, k, v, k[:, :, None, :, 0], is_causal=True)
+        return sdpa(q, k, v, k[:, :, None, :, 0].contiguous(), is_causal=True)
 
     report = explain(program, *random_qkv(q_len=256))
     assert [site.fused for site in report.sites] == [False]

@@ -120,7 +120,7 @@ def test_mask(name):
     "name",
     [
         *("tril", "window", "offset on the device", "unpacked positions", "packed positions"),
-        *("causal and padding", "slice of a buffer", "finfo.min"),
+        *("causal and padding", "slice of a buffer", "finfo.min", "chunks", "lengths", "band"),
     ],
 )
 def test_mask_with_dynamic_shapes(name):

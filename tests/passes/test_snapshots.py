@@ -153,18 +153,20 @@ in0: bf16[2,4,1,32]
 in1: bf16[2,2,40,32]
 in2: bf16[2,2,40,32]
 in3: i64[]
-t0: i64[1,1,1,1] = clamp_min(view(in3), -4611686018427387904)
-t1: i64[1,1,1,1] = clamp_max(t0, 4611686018427387904)
+t0: i64[1,1,1,1] = clamp_min(view(in3), -1073741824)
+t1: i64[1,1,1,1] = clamp_max(t0, 1073741824)
 t2: i64[1,1,1,1] = add(t1, 1)
 t3: i64[1,1,1,1] = minimum(2147483647, t2)
 t4: i64[1,1,1,1] = maximum(t3, 0)
 t5: i32[1,1,1,1] = cast(t4)
 t6: i32[1,1,1,2] = cat([0, t5], 3)
-t7: i32[1,1] = amin(0, [1, 2])
-t8: i32[1,1] = amax(t5, [1, 2])
-t9: i32[1,2] = cat([t7, t8], 1)
-t10: e4m3[2,4,1,32], f32[2,1,1] = fa_fused.attention(in0, in1, in2, bounds=view(t6), span=t9, scale=0.176777, backend='triton', query_dtype=bf16, output_quant='token scale_dtype=bfloat16', emulate='sm90')
-return view(t10[0]), t10[1]
+t7: i64[1,1] = amin(0, [1, 2])
+t8: i32[1,1] = cast(t7)
+t9: i64[1,1] = amax(t4, [1, 2])
+t10: i32[1,1] = cast(t9)
+t11: i32[1,2] = cat([t8, t10], 1)
+t12: e4m3[2,4,1,32], f32[2,1,1] = fa_fused.attention(in0, in1, in2, bounds=view(t6), span=t11, scale=0.176777, backend='triton', query_dtype=bf16, output_quant='token scale_dtype=bfloat16', emulate='sm90')
+return view(t12[0]), t12[1]
 # an 8-bit query would not be faster: decode is bound by reading its 16-bit K and V""",
     )
 

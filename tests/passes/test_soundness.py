@@ -211,7 +211,9 @@ INTEGERS = {
     "a window on the device": lambda i, j, at, big: (j - at <= big[0]) & (j - at >= big[2]),
     "large terms that cancel": lambda i, j, at, big: j + big[1] <= at + (2**62 + 3),
     "a limit that wraps": lambda i, j, at, big: (j > at + big[0]) | (j == 0),
-    "a product that wraps": lambda i, j, at, big: j - 30 <= i * 2**60,
+    "blocks": lambda i, j, at, big: j <= i // 8 * 8 + 7,
+    "no limit": lambda i, j, at, big: (j <= LARGEST) & (i - j < LARGEST),
+    "blocks without end": lambda i, j, at, big: (j - i // 8 < LARGEST) & (j + i // 8 >= i // 2),
     "int32 lengths": lambda i, j, at, big: j <= at.int() * 2**28 * 16 + 3,
 }
 
@@ -219,37 +221,40 @@ INTEGERS = {
 # Inductor's code does not always wrap arithmetic on `arange`, so these graphs are interpreted.
 CONSTANT_INTEGERS = {
     "a constant that wraps": lambda i, j, at, big: j + (LARGEST - 9) > i,
+    "a product that wraps": lambda i, j, at, big: j - 30 <= i * 2**60,
     "int32 that wraps": lambda i, j, at, big: j.int() + (2**31 - 10) > i.int(),
     "a cast that wraps": lambda i, j, at, big: j <= (i + 2**32).int(),
 }
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", INTEGERS | CONSTANT_INTEGERS)
-def test_integers(name):
+def test_integers(name, dynamic):
     seen = (INTEGERS | CONSTANT_INTEGERS)[name]
     device, run = (DEVICE, explain) if name in INTEGERS else ("cpu", explain_on_cpu)
 
     def program(q, k, v, at, big):
-        return sdpa(q, k, v, seen(*positions(q), at, big).expand(24, 24))
+        return sdpa(q, k, v, seen(*positions(q), at, big).expand(q.shape[2], -1))
 
     q, k, v = random_qkv(q_len=24, device=device)
     at, big = positions(q)[0].clone(), torch.tensor([LARGEST, 2**62, -LARGEST - 1], device=device)
     plan = {"target": "sm90"} if device == "cpu" else {}
-    report = run(program, q, k, v, at, big, strict=True, **plan)
+    report = run(program, q, k, v, at, big, dynamic=dynamic, strict=True, **plan)
     expected = numerics.exact_attention(q, k, v, seen(*positions(q), at, big))
     assert outcome(report) == FUSED
     assert numerics.relative_error(report.output, expected) < numerics.MODEL_DTYPE
 
 
-def test_a_window_that_is_an_int_input_may_be_any_int():
+@pytest.mark.parametrize("window", [5, LARGEST - 1])
+def test_a_window_that_is_an_int_input_may_be_any_int(window):
     def program(q, k, v, window):
         i, j = positions(q)
         return sdpa(q, k, v, (j - i <= window) & (i - j <= window))
 
     inputs = random_qkv(q_len=24)
-    report = explain(program, *inputs, LARGEST - 1, dynamic=True, strict=True)
+    report = explain(program, *inputs, window, dynamic=True, strict=True)
     assert report.sites[0].mask == "ranges"
-    assert numerics.relative_error(report.output, sdpa(*inputs)) < numerics.MODEL_DTYPE
+    assert numerics.relative_error(report.output, program(*inputs, window)) < numerics.MODEL_DTYPE
 
 
 def turned(x):

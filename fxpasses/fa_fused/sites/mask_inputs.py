@@ -19,7 +19,8 @@ from fa_fused.match.mask import Flags, Mask, MaskProver
 from fa_kernels.call import MaskKind, mask_kind_of
 
 _NO_END = 2**31 - 1
-_FAR = 2**62
+# Both fit int32, as Inductor computes in it whatever comes from positions alone.
+_FAR, _NEAR = 2**30, 3 * 2**28
 _FEW_QUERIES = 128  # a mask with so few rows takes about as much memory as K
 
 
@@ -89,12 +90,14 @@ class MaskWriter:
         first = smaller(functools.reduce(larger, firsts, zero), no_end) if firsts else zero
         end = larger(functools.reduce(smaller, ends, no_end), zero) if ends else no_end
         sizes = [b if a == 1 else a for a, b in zip(shape(first), shape(end), strict=True)]
-        edges = [builder.expand(builder.cast(edge, torch.int32), sizes) for edge in (first, end)]
+        edges = [builder.expand(edge, sizes) for edge in (first, end)]
+        # Cast last: Inductor drops a cast of index arithmetic, and then fails to reduce in int32.
         extremes = [
-            call(aten.amin.default, edges[0], [1, 2]),
-            call(aten.amax.default, edges[1], [1, 2]),
+            builder.cast(call(extreme, edge, [1, 2]), torch.int32)
+            for extreme, edge in zip((aten.amin.default, aten.amax.default), edges, strict=True)
         ]
-        bounds = builder.reshape(call(aten.cat.default, edges, 3), (sizes[0], sizes[2], 2 * ONE))
+        both = call(aten.cat.default, [builder.cast(edge, torch.int32) for edge in edges], 3)
+        bounds = builder.reshape(both, (sizes[0], sizes[2], 2 * ONE))
         return bounds, call(aten.cat.default, extremes, 1)
 
     def _fill(self, number: int | fx.Node) -> fx.Node:
@@ -120,17 +123,21 @@ class MaskWriter:
         terms = [(self._positions(x), edge.coeff(x)) for x in (BATCH, QUERY) if edge.has(x)]
         terms += [(self._leaf(prover.leaves[leaf]), edge.coeff(leaf)) for leaf in leaves]
         rest = edge.subs(dict.fromkeys((BATCH, QUERY, *leaves), 0))
-        wide = [n for n in range(-len(leaves), 0) if dtype(terms[n][0]) == torch.int64]
-        if prover.reach(edge) < _NO_END and len(wide) < 2:
-            for n in wide:  # one such leaf outweighs all the rest long before it could wrap
-                leaf, weight = terms[n]
-                far = _FAR // int(prover.reach(weight))
-                leaf = call(aten.clamp_max.default, call(aten.clamp_min.default, leaf, -far), far)
-                terms[n] = leaf, weight
+        has_int64_leaf = any(
+            dtype(leaf) == torch.int64 for leaf, _ in terms[len(terms) - len(leaves) :]
+        )
+        if prover.reach(edge) <= _NEAR and not (has_int64_leaf and len(leaves) > 1):
+            if has_int64_leaf:  # once it is far, the rest cannot bring the edge back to a key
+                leaf, weight = terms.pop()
+                leaf = call(aten.clamp_max.default, call(aten.clamp_min.default, leaf, -_FAR), _FAR)
+                terms.append((leaf, weight))
             return self._sum(terms, builder.size(rest), torch.int64)
         # Large terms may cancel. int64 has the sum right if it is small, and float64 tells that.
         number, sizes = rest.as_coeff_Add()
         terms += [(self._fill(builder.size(sizes)), ONE)] * (sizes != 0)
+        # An op that Inductor does not fold into its int32 index arithmetic.
+        unfolded = functools.partial(call, aten.bitwise_or.Tensor, self._fill(0))
+        terms = [(unfolded(term), weight) for term, weight in terms]
         exact = self._sum(terms, wrapped(int(number)), torch.int64)
         rough = self._sum(terms, float(number), torch.float64)
         for is_beyond, far in ((aten.gt.Scalar, _FAR), (aten.lt.Scalar, -_FAR)):
