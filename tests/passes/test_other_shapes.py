@@ -96,6 +96,23 @@ def test_it_fuses(program, dynamic):
     assert numerics.relative_error(report.output, expected) < numerics.MODEL_DTYPE
 
 
+@pytest.mark.parametrize(("batch", "kv_heads"), [(4, 4), (2, 2), (3, 2), (1, 2)])
+@pytest.mark.parametrize("logits_dtype", [torch.bfloat16, torch.float32])
+def test_head_counts_that_are_quotients_of_dynamic_sizes(batch, kv_heads, logits_dtype):
+    """A batch that equals the head count shares its symbol, and torch then divides by it."""
+
+    def attention(q, k, v):
+        group = q.shape[1] // k.shape[1]
+        k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
+        logits = q.to(logits_dtype) @ k.to(logits_dtype).mT / 5
+        return torch.einsum("bhij,bhjd->bhid", logits.softmax(-1).to(v.dtype), v)
+
+    inputs = random_qkv(batch=batch, kv_heads=kv_heads, q_len=24)
+    report = explain(attention, *inputs, dynamic=True, strict=True)
+    assert [site.fused for site in report.sites] == [True]
+    assert numerics.relative_error(report.output, attention(*inputs)) < numerics.MODEL_DTYPE
+
+
 @pytest.mark.parametrize("program", [by_bmm, like_bloom, sdpa_of_rank_3])
 def test_heads_are_told_from_the_batch_so_that_a_quant_by_token_fuses(program):
     def quantized(*qkv):

@@ -19,16 +19,19 @@ from fa_fused.graph.nodes import (
     arguments,
     aten,
     dtype,
+    expression,
     is_float_cast,
     is_view,
     keeps_order,
     op_name,
     shape,
+    source,
+    value,
 )
 from fa_fused.marking import BARRIER, MARKER
 from fa_fused.match.attention import original_op
 from fa_fused.match.operands import find_operand
-from fa_fused.match.softmax import find_suspects
+from fa_fused.match.softmax import Suspect, find_suspects, product_at
 from fa_fused.match.written_out import WrittenOut, match_written_out
 from fa_fused.report import Unmatched
 from fa_fused.sites.logit_masks import additive_mask, check_masks
@@ -58,6 +61,8 @@ def mark_written_out(builder: Builder) -> list[Unmatched]:
     for marker in markers:
         _bring_to_four_dims(builder, marker)
     misleading = set()
+    for suspect in suspects:
+        _specialize_head_counts(suspect)
     if suspects:
         builder.read_sizes_from_inputs()
     for suspect in suspects:
@@ -76,6 +81,26 @@ def mark_written_out(builder: Builder) -> list[Unmatched]:
         Unmatched(torch_private.module_path(node) or f"unmatched_{index}", missed[node])
         for index, node in enumerate(sorted(missed))
     ]
+
+
+def _specialize_head_counts(suspect: Suspect) -> None:
+    """Those that hold a quotient, such as ``heads // kv_heads``, which layouts cannot compare.
+
+    A fused graph is specialised on its head counts in any case.
+    """
+    sizes = list(value(suspect.softmax.nodes[-1]).shape[1:-2])
+    result = product_at(suspect.out)
+    assert result is not None
+    node = result.right
+    while is_view(node) or is_float_cast(node):
+        before = source(node)
+        if node.target is aten.expand.default:  # how V's heads are repeated
+            pairs = zip(value(node).shape[::-1], shape(before)[::-1], strict=False)
+            sizes += [size for size, earlier in list(pairs)[2:-1] if earlier == 1]
+        node = before
+    for size in sizes:
+        if not expression(size).is_polynomial():
+            torch_private.specialize(size)
 
 
 def _mark(builder: Builder, attention: WrittenOut) -> None:
