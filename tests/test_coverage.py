@@ -38,7 +38,12 @@ MODELS = {
         "rope",
     ),
     "GPT-2": ("GPT2", {"n_embd": 128, "n_layer": 2, "n_head": 2, "vocab_size": 64}, "causal", None),
-    "BLOOM": ("Bloom", {"hidden_size": 128, "n_layer": 2, "n_head": 2, "vocab_size": 64}, "additive", None),
+    "BLOOM": (
+        "Bloom",
+        {"hidden_size": 128, "n_layer": 2, "n_head": 2, "vocab_size": 64},
+        "additive",
+        None,
+    ),
     "DeBERTa-v2": ("DebertaV2", SIZES | {"vocab_size": 64}, "none", None),
     "BERT": ("Bert", SIZES | {"vocab_size": 64}, "none", None),
     "ViT": ("ViT", SIZES | {"image_size": 24, "patch_size": 4}, "none", None),
