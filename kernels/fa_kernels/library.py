@@ -9,9 +9,8 @@ import torch
 
 _library = torch.library.Library("fa_fused", "FRAGMENT")
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # by op
-DTYPES_BY_NAME: dict[
-    Any, Any
-] = {}  # for each op that takes a dtype, the overload that takes a name
+# For each op that takes a dtype, the overload that takes its name.
+DTYPES_BY_NAME: dict[Any, Any] = {}
 
 
 def define(
