@@ -92,6 +92,18 @@ class TestWhileCompiling:
             report = explain(layer, *inputs)
         assert_stock(report, inputs, caplog)
 
+    def test_a_pass_that_leaves_nodes_behind_the_output_is_undone(self, monkeypatch, caplog):
+        def disorder(builder, _):
+            output = builder.graph.output_node()
+            output.append(output.prev)
+            raise KeyError("planted")
+
+        inputs = layer_inputs()
+        with monkeypatch.context() as patches:
+            patches.setattr(pipeline, "lower_quants", disorder)
+            report = explain(layer, *inputs)
+        assert_stock(report, inputs, caplog)
+
     @pytest.mark.parametrize("where", ["marking", "Inductor"])
     def test_a_fault_before_or_after_the_passes(self, where, monkeypatch, caplog):
         if where == "marking":

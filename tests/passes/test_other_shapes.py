@@ -113,6 +113,20 @@ def test_head_counts_that_are_quotients_of_dynamic_sizes(batch, kv_heads, logits
     assert numerics.relative_error(report.output, attention(*inputs)) < numerics.MODEL_DTYPE
 
 
+def test_written_out_attention_beside_sdpa_of_rank_3_with_dynamic_sizes():
+    def both(q, k, v):
+        group = q.shape[1] // k.shape[1]
+        k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
+        weights = (q @ k.mT / 5).softmax(-1)
+        first = weights.flatten(0, 1).bmm(v.flatten(0, 1))
+        return sdpa(first, k.flatten(0, 1), v.flatten(0, 1))
+
+    inputs = random_qkv(batch=3, kv_heads=2, q_len=24)
+    report = explain(both, *inputs, dynamic=True, strict=True)
+    assert [site.fused for site in report.sites] == [True, True]
+    assert numerics.relative_error(report.output, both(*inputs)) < numerics.MODEL_DTYPE
+
+
 @pytest.mark.parametrize("program", [by_bmm, like_bloom, sdpa_of_rank_3])
 def test_heads_are_told_from_the_batch_so_that_a_quant_by_token_fuses(program):
     def quantized(*qkv):

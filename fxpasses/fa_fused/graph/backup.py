@@ -13,7 +13,8 @@ class Backup:
 
     def restore(self) -> None:
         """The inputs and the output stay the same nodes, as torch keeps notes on them."""
-        graph, output = self._graph, self._graph.output_node()
+        graph = self._graph
+        (output,) = graph.find_nodes(op="output")  # a failed sort may not leave it last
         doomed = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         for node in (*doomed, output):  # a failed pass may have left them in any order
             node.args, node.kwargs = (), {}

@@ -105,7 +105,13 @@ class Builder:
                     user.args, user.kwargs = fx.map_arg(
                         arguments, functools.partial(_swapped, node, size)
                     )
-                self.graph.erase_node(node)
+                self.erase(node)
+
+    def erase(self, node: fx.Node) -> None:
+        """FX lets a node be inserted beside an erased one, and its order is then broken."""
+        if node is self.anchor:
+            self.anchor = node.next
+        self.graph.erase_node(node)
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
         return self.call(operator.getitem, node, index)

@@ -161,7 +161,7 @@ def _bring_to_four_dims(builder: Builder, marker: fx.Node) -> None:
         given[name] = builder.reshape(given[name], [*parts, *shape(given[name])[-2:]])
     given["attn_mask"] = mask and frame.broadcasting(builder, mask, leading)
     _insert_marker(builder, out, [*frame, *shape(out)[-2:]], given, replaces=marker)
-    builder.graph.erase_node(marker)
+    builder.erase(marker)
 
 
 def _insert_marker(
