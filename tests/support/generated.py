@@ -63,7 +63,7 @@ class Program:
     """It returns a list. A quant's entry is ``(codes, scale, another use of them or None)``."""
 
     def __init__(self, pick):
-        self._lines, self._writable_v = [], "v"
+        self._lines, self._writable_v, self._key_offset = [], "v", 100
         self.dtype = torch.float32 if pick.one_in(8) else pick(torch.bfloat16, torch.float16)
         # A near miss only tests a matcher if all around it is fused, so most parts are usual.
         focus = pick("mask", "norm", "rope", "cache", "quant", *WRITTEN_OUT, "steps", "all")
@@ -87,6 +87,7 @@ class Program:
             self._attention()
             # torch's own kernels disagree on what a query of NaN gives.
             self._add("q = out.to(q.dtype).nan_to_num()")
+            self._key_offset = 1  # a large one would magnify the rounding that is now in q
         self._epilogue()
         if self._pick_for("quant").one_in(2):
             self._lone_quant()
@@ -263,7 +264,7 @@ class Program:
         operands = pick(
             "q, keys",
             "q.float(), keys.float()",
-            "q.float() * 1.01, keys.float() + 100",  # no 16-bit float holds these
+            f"q.float() * 1.01, keys.float() + {self._key_offset}",  # no 16-bit float holds these
             "q.half(), keys.half()",
         )
         self._add(f"left, right = {operands}")
