@@ -76,6 +76,16 @@ def test_bias_and_is_causal_together():
     assert numerics.relative_error(module(*inputs)[0], expected) < numerics.MODEL_DTYPE
 
 
+def test_a_bias_for_each_key_is_not_spread_over_all_queries(caplog):
+    def program(q, k, v, bias):
+        return (OPS["efficient"](q, k, v, True, bias.expand(2, 4, 256, 256))[0],)
+
+    inputs = *random_qkv(q_len=256, device="cpu"), torch.randn(2, 4, 1, 256).bfloat16()
+    _, text = rewritten(program, inputs)
+    assert "fa_fused" not in text
+    assert "S x S" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("program", "q_len", "reason"),
     [

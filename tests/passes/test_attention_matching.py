@@ -165,15 +165,6 @@ def test_left_alone(name):
     )
 
 
-def test_a_bias_for_each_key_is_not_spread_over_all_queries():
-    def program(q, k, v):
-        return sdpa(q, k, v, k[:, :, None, :, 0].contiguous(), is_causal=True)
-
-    report = explain(program, *random_qkv(q_len=256))
-    assert [site.fused for site in report.sites] == [False]
-    assert "S x S" in report.sites[0].reason
-
-
 def test_dropout_is_left_alone():
     q, k, v = random_qkv()
     report = explain(lambda *qkv: sdpa(*qkv, dropout_p=0.5), q, k, torch.ones_like(v))
