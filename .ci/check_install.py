@@ -17,6 +17,10 @@ torch.testing.assert_close(out, attend(q), atol=0.01, rtol=0)
 
 assert sys.modules["fa_fused"].__file__.startswith(sys.prefix)
 shipped = {str(path) for path in importlib.metadata.files("fa-fused")}
-assert {"fa_fused/py.typed", "fa_kernels/py.typed", "fa_kernels/cuda/decode.cuh"} <= shipped
-assert "fa_kernels/cuda/prefill.cu" in shipped
+assert {
+    "fa_fused/py.typed",
+    "fa_kernels/py.typed",
+    "fa_kernels/attention/cuda/decode.cuh",
+} <= shipped
+assert {"fa_kernels/attention/cuda/prefill.cu", "fa_kernels/common/cuda/types.cuh"} <= shipped
 assert any(path.endswith("/LICENSE") for path in shipped)

@@ -24,10 +24,10 @@ from tqdm import tqdm
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import harness
-from fa_kernels.call import AttentionInputs
-from fa_kernels.ops import ATTENTION
-from fa_kernels.packed import centre_of
-from fa_kernels.reference.packing import pack, set_free_centre
+from fa_kernels.attention.op import ATTENTION
+from fa_kernels.attention.spec import AttentionInputs
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.reference.fp8_cache import pack, set_free_centre
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 PROMPT_TOKENS = 64  # which set the centres of an FP8Cache

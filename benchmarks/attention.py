@@ -19,16 +19,16 @@ import torch.nn.functional as F
 
 import fp8_peers
 import harness
-from fa_kernels.backends import BACKENDS
-from fa_kernels.call import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
-from fa_kernels.cuda.prefill import prefill
-from fa_kernels.cuda.tiles import quantized_tiles
-from fa_kernels.key_groups import GROUP_KEYS
-from fa_kernels.plan import prefill_tiling
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.selection import Policy, select
-from fa_kernels.target import target_of
-from fa_kernels.triton.mask_summary import summarize_mask
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.cuda.prefill import prefill
+from fa_kernels.attention.cuda.tiles import quantized_tiles
+from fa_kernels.attention.dispatch import Policy, select
+from fa_kernels.attention.mask import GROUP_KEYS
+from fa_kernels.attention.schedule import prefill_tiling
+from fa_kernels.attention.spec import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
+from fa_kernels.attention.triton.mask_summary import summarize_mask
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import target_of
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn

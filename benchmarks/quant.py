@@ -22,10 +22,10 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import fa_fused
 import harness
-from fa_kernels.cuda import quant as cuda_quant
-from fa_kernels.quant_call import Producer, QuantInputs, empty_quant_outputs
-from fa_kernels.quantizing import quantize_into
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.quant.cuda import quantize as cuda_quant
+from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
 
 # name: (granularity, producer, bytes moved for each element)
 KINDS = {

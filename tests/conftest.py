@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_inference(monkeypatch):
-    from fa_kernels import log
+    from fa_kernels.runtime import log
 
     for name in [name for name in os.environ if name.startswith("FA_FUSED_")]:
         monkeypatch.delenv(name)

@@ -9,12 +9,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fa_fused
-from fa_kernels import replay
-from fa_kernels.backends import BACKENDS
-from fa_kernels.compiles import BuildError
-from fa_kernels.cuda import tensor_map
-from fa_kernels.selection import Policy, route_for_sizes, select
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.dispatch import Policy, route_for_sizes, select
+from fa_kernels.runtime import replay, tensor_map
+from fa_kernels.runtime.builds import BuildError
+from fa_kernels.runtime.target import NAMED_TARGETS
 from support import numerics, programs, routes
 from support.compiling import DEVICE, explain, random_qkv
 from support.paging import paged, running_count

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import fa_fused
-from fa_kernels import packed
-from fa_kernels.reference.packing import pack
+from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.kv_cache.reference.fp8_cache import pack
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.paging import paged

@@ -16,8 +16,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
 
 import fa_fused
-from fa_kernels import ops, replay
-from fa_kernels.backends import BACKENDS
+from fa_kernels.attention import op as ops
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.runtime import replay
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fa_fused
-from fa_fused import pipeline
+from fa_fused.compile import pipeline
 from support import numerics
 from support.compiling import DEVICE, PLAN, without_codegen
 from support.decoders import tiny_decoder, transformers

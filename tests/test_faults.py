@@ -17,9 +17,9 @@ from torch._inductor import lowering
 from triton.runtime.errors import OutOfResources
 
 import fa_fused
-from fa_fused import marking, pipeline
-from fa_kernels import ops
-from fa_kernels.backends import BACKENDS
+from fa_fused.compile import marking, pipeline
+from fa_kernels.attention import op as ops
+from fa_kernels.attention.backends import BACKENDS
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, explain, random_qkv
 from support.programs import attend, dequantized
@@ -141,8 +141,8 @@ def test_a_kernel_that_fails_to_build_is_replaced(error, strict, monkeypatch, ca
         raise error
 
     monkeypatch.setattr(BACKENDS["triton"], "run", fail)
-    monkeypatch.setattr("fa_kernels.compiles._unbuildable", set())
-    monkeypatch.setattr("fa_kernels.replay._recordings", {})
+    monkeypatch.setattr("fa_kernels.runtime.builds._unbuildable", set())
+    monkeypatch.setattr("fa_kernels.runtime.replay._recordings", {})
     options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
     for q_len in (40, 50):
         inputs = random_qkv(q_len=q_len)

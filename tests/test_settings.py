@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fa_fused
-from fa_fused import config
+from fa_fused.common import config
 from support.compiling import explain, random_qkv
 from support.programs import attend
 

@@ -3,15 +3,15 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from fa_fused import launching
-from fa_fused.compiler import backend, explain
-from fa_fused.fusion_pass import FusionPass
-from fa_fused.paged import append_kv, paged_attention
-from fa_fused.paged_cache import CacheFullError, PagedKVCache
+from fa_fused.common.report import FusionError, QuantSite, Report, Site
+from fa_fused.compile import launching
+from fa_fused.compile.backend import backend, explain
+from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.quantize import quantize_fp8
-from fa_fused.report import FusionError, QuantSite, Report, Site
-from fa_fused.warming import Warmup, warmup
-from fa_fused.workspace import workspace_bytes
+from fa_fused.serving.cache import CacheFullError, PagedKVCache
+from fa_fused.serving.paged import append_kv, paged_attention
+from fa_fused.serving.warmup import Warmup, warmup
+from fa_fused.serving.workspace import workspace_bytes
 
 if TYPE_CHECKING:
     from fa_fused import hf as hf

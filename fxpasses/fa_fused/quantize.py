@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from fa_fused.checks import (
+from fa_fused.common.checks import (
     MODEL_DTYPES,
     Scale,
     check_choice,
@@ -15,8 +15,8 @@ from fa_fused.checks import (
     checked_integer,
     checked_scale,
 )
-from fa_kernels.quant_ops import QUANTIZE
-from fa_kernels.scheme import FP8_DTYPES
+from fa_kernels.quant.op import QUANTIZE
+from fa_kernels.quant.scheme import FP8_DTYPES
 
 _GRANULARITIES = ("tensor", "token", "group")
 _BACKENDS = ("auto", "triton", "cuda", "reference")

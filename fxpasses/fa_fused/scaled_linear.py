@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_fused.torch_private import scaled_mm
+from fa_fused.common.torch_private import scaled_mm
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = 128

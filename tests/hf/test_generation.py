@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fa_fused
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from support import numerics
 from support.compiling import DEVICE, PLAN, without_codegen
 from support.decoders import tiny_decoder, transformers

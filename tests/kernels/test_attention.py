@@ -9,11 +9,11 @@ import math
 import pytest
 import torch
 
-from fa_kernels import packed
-from fa_kernels.plan import decode_plan
-from fa_kernels.reference.packing import pack
-from fa_kernels.reference.quant import quantize
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.attention.schedule import decode_plan
+from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.kv_cache.reference.fp8_cache import pack
+from fa_kernels.quant.reference import quantize
+from fa_kernels.quant.scheme import QuantScheme
 from support import numerics, programs, routes
 from support.compiling import DEVICE, random_qkv
 from support.masks import mask_options
@@ -56,7 +56,7 @@ def test_head_counts(heads, kv_heads, q_len):
 
 
 def test_sections_of_heads_with_a_remainder(monkeypatch):
-    monkeypatch.setattr("fa_kernels.plan._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
+    monkeypatch.setattr("fa_kernels.attention.schedule._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
     check(random_qkv(5, 2, 1, 70), causal=True)
 
 

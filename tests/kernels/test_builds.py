@@ -11,7 +11,7 @@ import pytest
 import triton
 
 import fa_kernels
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.runtime.target import NAMED_TARGETS
 
 
 def build(target, *calls):
@@ -52,7 +52,7 @@ def test_every_kernel_builds_for_sm90():
         {"op": "heads", "place": "run", "pairs": 64},
         {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias"},
     )
-    sources = Path(fa_kernels.__file__).parent.glob("triton/*.py")
+    sources = Path(fa_kernels.__file__).parent.rglob("*.py")
     kernels = {
         name for path in sources for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
     }
@@ -79,7 +79,7 @@ def test_every_cuda_kernel_builds_for_sm90():
         cuda | {"q_len": 1, "cache": True, "packed": True, "mask": "keys"},
         cuda | {"q_len": 40, "cache": True, "page": 16, "features": True},
     )
-    sources = {path.name for path in Path(fa_kernels.__file__).parent.glob("cuda/*.cu")}
+    sources = {path.name for path in Path(fa_kernels.__file__).parent.rglob("*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
     # A step waits twice, and has two copies. More would mean that ptxas has serialized the MMAs.
     prefills = calls[0]["prefill.cu"], calls[1]["paged_prefill.cu"], calls[6]["prefill.cu"]

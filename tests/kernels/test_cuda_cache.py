@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fa_kernels.compiles import BuildError, first_that_builds
-from fa_kernels.cuda import build, launch
+from fa_kernels.runtime import cuda_launch as launch
+from fa_kernels.runtime import nvrtc as build
+from fa_kernels.runtime.builds import BuildError, first_that_builds
 
 SOURCE = 'extern "C" __global__ void tiny_kernel(int* x) { *x = VALUE; }'
 

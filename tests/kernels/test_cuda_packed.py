@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from fa_kernels import packed
-from fa_kernels.reference.packing import pack
-from fa_kernels.reference.quant import quantize
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.kv_cache.reference.fp8_cache import pack
+from fa_kernels.quant.reference import quantize
+from fa_kernels.quant.scheme import QuantScheme
 from support import numerics, routes
 from support.compiling import random_qkv
 from support.programs import E4M3

@@ -10,8 +10,8 @@ import math
 import pytest
 import torch
 
-from fa_kernels.reference.quant import quantize
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.quant.reference import quantize
+from fa_kernels.quant.scheme import QuantScheme
 from support import numerics, routes
 from support.compiling import random_qkv
 from support.masks import mask_options
@@ -45,7 +45,7 @@ def test_masks(kind, q_len):
 
 
 def test_sections_of_heads_with_a_remainder(monkeypatch):
-    monkeypatch.setattr("fa_kernels.plan._L2_SECTION_BYTES", 2 * 300 * 128)
+    monkeypatch.setattr("fa_kernels.attention.schedule._L2_SECTION_BYTES", 2 * 300 * 128)
     check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)
 
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from fa_kernels.heads_call import Rotation, Tables, Write
-from fa_kernels.reference import heads as reference
-from fa_kernels.reference import packing as reference_packing
-from fa_kernels.triton import heads, packing
+from fa_kernels.kv_cache.reference import fp8_cache as reference_packing
+from fa_kernels.kv_cache.reference import write as reference
+from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton import fp8_cache as packing
+from fa_kernels.kv_cache.triton import write as heads
 from support import numerics
 from support.compiling import DEVICE
 from support.programs import E4M3

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from fa_kernels.call import AttentionInputs
-from fa_kernels.plan import key_group_slots
-from fa_kernels.reference import key_groups as reference
-from fa_kernels.reference.centres import key_centres
-from fa_kernels.triton import key_groups
+from fa_kernels.attention.reference import key_groups as reference
+from fa_kernels.attention.reference.centres import key_centres
+from fa_kernels.attention.schedule import key_group_slots
+from fa_kernels.attention.spec import AttentionInputs
+from fa_kernels.attention.triton import key_groups
 from support import numerics, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3

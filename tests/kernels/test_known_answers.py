@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 
-from fa_kernels import plan, replay
-from fa_kernels.backends import BACKENDS
-from fa_kernels.packed import centre_of
-from fa_kernels.reference.packing import pack
+from fa_kernels.attention import schedule as plan
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.reference.fp8_cache import pack
+from fa_kernels.runtime import replay
 from support import programs, routes
 from support.compiling import DEVICE, explain
 from support.programs import E4M3

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fa_kernels.reference import mask as reference
-from fa_kernels.triton import mask_summary
+from fa_kernels.attention.reference import mask as reference
+from fa_kernels.attention.triton import mask_summary
 from support.compiling import DEVICE
 
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.heads_call import Rotation, Tables, Write
-from fa_kernels.packed import centre_of
-from fa_kernels.reference import heads as reference_heads
-from fa_kernels.reference import packing as reference_packing
-from fa_kernels.triton import heads, packing
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.reference import fp8_cache as reference_packing
+from fa_kernels.kv_cache.reference import write as reference_heads
+from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton import fp8_cache as packing
+from fa_kernels.kv_cache.triton import write as heads
 from support import paging, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.light_pass import quantized_output
-from fa_kernels.quant_call import Producer, QuantInputs, empty_quant_outputs
-from fa_kernels.quantizing import quantize_into
-from fa_kernels.reference import quant as reference
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.attention.epilogue import quantized_output
+from fa_kernels.quant import reference
+from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
 from support import numerics, programs
 from support.compiling import DEVICE
 

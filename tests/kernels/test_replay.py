@@ -7,7 +7,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fa_fused
-from fa_kernels import replay
+from fa_kernels.runtime import replay
 from support import numerics, programs
 from support.compiling import random_qkv
 
@@ -96,7 +96,7 @@ def test_a_compiled_model_plans_once(q_len, fp8, monkeypatch):
 
     compiled = torch.compile(program, backend=fa_fused.backend(strict=True, fp8_attention=fp8))
     compiled(*random_qkv(q_len=q_len, kv_len=600))
-    monkeypatch.setattr("fa_kernels.triton.attention.attention", None)
+    monkeypatch.setattr("fa_kernels.attention.triton.dense.attention", None)
     inputs = random_qkv(q_len=q_len, kv_len=600)
     ours, theirs = (programs.dequantized(*run(*inputs)) for run in (compiled, program))
     assert numerics.relative_error(ours, theirs) < numerics.FP8_BOTH

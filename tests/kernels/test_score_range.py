@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from fa_kernels.backends.reference import ReferenceBackend
-from fa_kernels.call import PagedInputs
-from fa_kernels.paged_ops import describe_paged
+from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.reference.backend import ReferenceBackend
+from fa_kernels.attention.spec import PagedInputs
 from support import numerics, paging, routes
 from support.compiling import DEVICE
 from support.programs import E4M3

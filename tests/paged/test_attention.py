@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels import plan, replay
-from fa_kernels.reference.quant import quantize
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.attention import schedule as plan
+from fa_kernels.quant.reference import quantize
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime import replay
 from support import numerics, paging
 from support.compiling import DEVICE
 from support.paging import E4M3, paged, running_count

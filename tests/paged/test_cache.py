@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.heads_call import Write
-from fa_kernels.reference import heads as reference
-from fa_kernels.triton import heads
+from fa_kernels.kv_cache.reference import write as reference
+from fa_kernels.kv_cache.spec import Write
+from fa_kernels.kv_cache.triton import write as heads
 from support import numerics, paging
 from support.compiling import DEVICE
 from support.paging import E4M3

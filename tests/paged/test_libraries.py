@@ -15,10 +15,11 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.backends import backend_for, library
-from fa_kernels.call import PagedInputs
-from fa_kernels.paged_ops import describe_paged, eager_route
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.attention.backends import backend_for
+from fa_kernels.attention.paged_op import describe_paged, eager_route
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.attention.vendor import paged as library
+from fa_kernels.runtime.target import NAMED_TARGETS
 from support import numerics, paging, programs
 from support.compiling import DEVICE, explain_on_cpu
 from support.paging import E4M3, paged, running_count

@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fa_kernels import plan, replay
-from fa_kernels.cuda import paged as launcher
+from fa_kernels.attention import schedule as plan
+from fa_kernels.attention.cuda import paged as launcher
+from fa_kernels.runtime import replay
 from support import numerics, paging
 from support.paging import E4M3, paged, running_count
 from support.properties import for_examples

@@ -9,14 +9,18 @@ import torch
 import triton
 
 import fa_fused
-from fa_kernels import compiles, paged_ops, plan, replay
-from fa_kernels.backends import BACKENDS
-from fa_kernels.call import PagedInputs
-from fa_kernels.cuda import decode as cuda_decode
-from fa_kernels.cuda import paged as cuda_paged
-from fa_kernels.selection import backend_for_sizes
-from fa_kernels.target import NAMED_TARGETS
-from fa_kernels.triton import merge, paged, quant
+from fa_kernels.attention import paged_op as paged_ops
+from fa_kernels.attention import schedule as plan
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.cuda import decode as cuda_decode
+from fa_kernels.attention.cuda import paged as cuda_paged
+from fa_kernels.attention.dispatch import backend_for_sizes
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.attention.triton import merge, paged
+from fa_kernels.quant.triton import quantize as quant
+from fa_kernels.runtime import builds as compiles
+from fa_kernels.runtime import replay
+from fa_kernels.runtime.target import NAMED_TARGETS
 from support.paging import E4M3, running_count
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.backends import BACKENDS
-from fa_kernels.call import PagedInputs
-from fa_kernels.paged_ops import describe_paged
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import NAMED_TARGETS
 from support.compiling import DEVICE
 from support.paging import E4M3
 
@@ -36,11 +36,11 @@ def allocated(batch, length, tokens=None, window=None, quant=None, backend="trit
 
     with (
         mock.patch.object(torch.Tensor, "new_empty", note),
-        mock.patch("fa_kernels.triton.paged.launch"),
-        mock.patch("fa_kernels.cuda.decode.launch"),
-        mock.patch("fa_kernels.cuda.paged.launch"),
-        mock.patch("fa_kernels.triton.merge.launch"),
-        mock.patch("fa_kernels.triton.quant.launch"),
+        mock.patch("fa_kernels.attention.triton.paged.launch"),
+        mock.patch("fa_kernels.attention.cuda.decode.launch"),
+        mock.patch("fa_kernels.attention.cuda.paged.launch"),
+        mock.patch("fa_kernels.attention.triton.merge.launch"),
+        mock.patch("fa_kernels.quant.triton.quantize.launch"),
     ):
         results = BACKENDS[backend].run_paged(call, inputs)
     return sum(tensor.nbytes for tensor in made) - sum(tensor.nbytes for tensor in results)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fa_fused import pipeline
+from fa_fused.compile import pipeline
 from support import numerics
 from support.compiling import explain_on_cpu, random_qkv
 

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from fa_kernels.call import AttentionCall
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.selection import Policy, select
-from fa_kernels.target import NAMED_TARGETS, Target
+from fa_kernels.attention.dispatch import Policy, select
+from fa_kernels.attention.spec import AttentionCall
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import NAMED_TARGETS, Target
 
 BF16, E4M3, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
 LONG_PREFILL = AttentionCall(

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.quant_call import QuantInputs, empty_quant_outputs
-from fa_kernels.quantizing import quantize_into
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import QuantInputs, empty_quant_outputs
 from support import numerics, paging, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3, dequantized

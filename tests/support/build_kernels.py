@@ -5,17 +5,17 @@ import sys
 
 import torch
 
-from fa_kernels.backends import BACKENDS
-from fa_kernels.call import PagedInputs
-from fa_kernels.heads_call import Rotation, Tables, Write
-from fa_kernels.paged_ops import describe_paged
-from fa_kernels.quant_call import Producer, QuantInputs, empty_quant_outputs
-from fa_kernels.quantizing import quantize_into
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.target import NAMED_TARGETS
-from fa_kernels.triton import library_inputs
-from fa_kernels.triton.heads import write_heads
-from fa_kernels.triton.packing import unpack_into
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.attention.vendor import safe_inputs as library_inputs
+from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton.fp8_cache import unpack_into
+from fa_kernels.kv_cache.triton.write import write_heads
+from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.runtime.target import NAMED_TARGETS
 from support import offline, programs, routes
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import fa_fused
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}

@@ -11,9 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from fa_kernels.cuda import build as cuda_build
-from fa_kernels.cuda import launch as cuda_launch
-from fa_kernels.cuda import tensor_map
+from fa_kernels.runtime import cuda_launch, tensor_map
+from fa_kernels.runtime import nvrtc as cuda_build
 
 
 class _AbsentGpu:

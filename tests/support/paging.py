@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 
-from fa_kernels.backends import backend_for
-from fa_kernels.call import PagedInputs
-from fa_kernels.paged_ops import ROUTED_PAGED_ATTENTION, describe_paged, eager_route
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.target import NAMED_TARGETS, target_of
+from fa_kernels.attention.backends import backend_for
+from fa_kernels.attention.paged_op import ROUTED_PAGED_ATTENTION, describe_paged, eager_route
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import NAMED_TARGETS, target_of
 from support.compiling import DEVICE
 from support.programs import E4M3
 

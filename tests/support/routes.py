@@ -2,15 +2,15 @@
 
 import torch
 
-from fa_kernels import ops
-from fa_kernels.backends import BACKENDS
-from fa_kernels.backends.reference import ReferenceBackend
-from fa_kernels.call import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
-from fa_kernels.key_groups import GROUP_KEYS
-from fa_kernels.plan import prefill_tiling
-from fa_kernels.scheme import QuantScheme
-from fa_kernels.selection import route_for_sizes
-from fa_kernels.target import NAMED_TARGETS, target_of
+from fa_kernels.attention import op as ops
+from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.dispatch import route_for_sizes
+from fa_kernels.attention.mask import GROUP_KEYS
+from fa_kernels.attention.reference.backend import ReferenceBackend
+from fa_kernels.attention.schedule import prefill_tiling
+from fa_kernels.attention.spec import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import NAMED_TARGETS, target_of
 from support import numerics
 
 # A value on the edge between two codes may round either way, which is all that may differ.
@@ -46,7 +46,7 @@ def key_groups(backend, call, bounds, mask):
     arguments = bounds, mask, call.q_len, call.kv_len, call.causal
     groups = GROUP_KEYS(*arguments)
     if backend == "triton" and not groups.is_cuda:  # there, the op has taken `reference`
-        from fa_kernels.triton.key_groups import group_keys
+        from fa_kernels.attention.triton.key_groups import group_keys
 
         group_keys(groups.zero_(), *arguments)
     return groups
@@ -61,7 +61,7 @@ def run(backend, q, k, v, heads_first=False, imitates=None, **options):
     if (mask := tensors.get("mask")) is not None:
         summarize = ops.SUMMARIZE_MASK
         if backend == "triton":
-            from fa_kernels.triton.mask_summary import summarize_mask as summarize
+            from fa_kernels.attention.triton.mask_summary import summarize_mask as summarize
         tiling = prefill_tiling(call)
         tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
     if call.quantizes_keys and call.centres_keys and (bounds is not None or mask is not None):

@@ -11,7 +11,7 @@ from fa_fused.cli.bench import bench
 from fa_fused.cli.doctor import doctor
 from fa_fused.cli.explain import explain
 from fa_fused.cli.models import UsageError
-from fa_kernels.target import NAMED_TARGETS
+from fa_kernels.runtime.target import NAMED_TARGETS
 
 
 def _positive(text: str) -> int:

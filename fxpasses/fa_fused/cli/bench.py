@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from fa_fused import compiler
 from fa_fused.cli import models
-from fa_fused.report import table
-from fa_kernels.target import target_of
+from fa_fused.common.report import table
+from fa_fused.compile import backend as compiler
+from fa_kernels.runtime.target import target_of
 
 _BACKENDS = {"stock Inductor": "inductor", "fa_fused": compiler.default_backend}
 

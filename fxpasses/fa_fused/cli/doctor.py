@@ -8,11 +8,11 @@ import importlib.metadata
 
 import torch
 
-from fa_fused.report import table
-from fa_kernels.backends import BACKENDS, backend_for
-from fa_kernels.call import AttentionCall, Paging
-from fa_kernels.quantizing import unsupported_quant
-from fa_kernels.target import Target, target_of
+from fa_fused.common.report import table
+from fa_kernels.attention.backends import BACKENDS, backend_for
+from fa_kernels.attention.spec import AttentionCall, Paging
+from fa_kernels.quant.dispatch import unsupported_quant
+from fa_kernels.runtime.target import Target, target_of
 
 _PACKAGES = (
     *("fa-fused", "torch", "triton", "cuda-bindings", "transformers", "torchao"),

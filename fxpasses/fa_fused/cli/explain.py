@@ -8,9 +8,9 @@ import sys
 
 import torch
 
-from fa_fused import compiler
 from fa_fused.cli import models
-from fa_kernels.target import NAMED_TARGETS, target_of
+from fa_fused.compile import backend as compiler
+from fa_kernels.runtime.target import NAMED_TARGETS, target_of
 
 
 @torch.no_grad()

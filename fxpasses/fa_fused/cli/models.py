@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fa_fused
-from fa_fused import config
+from fa_fused.common import config
 from fa_fused.scaled_linear import ScaledLinear
 
 

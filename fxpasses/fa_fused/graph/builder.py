@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph.nodes import (
     CONVERT,
     NoMatch,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph.nodes import CONVERT, aten, constant, is_tensor, is_view, shape, source, value
 
 _MOST_OPS = 16

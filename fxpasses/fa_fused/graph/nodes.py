@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import fx
 
-from fa_fused import torch_private
-from fa_kernels.scheme import FP8_DTYPES
+from fa_fused.common import torch_private
+from fa_kernels.quant.scheme import FP8_DTYPES
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default

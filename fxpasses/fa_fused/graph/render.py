@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph.nodes import CONVERT, arguments, constant, is_view, op_name, source
 
 _UNPRINTED = ("device", "dtype", "layout", "pin_memory", "requires_grad", "memory_format")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fa_fused.compiler import backend as fused_backend
-from fa_fused.torch_private import mark_static
+from fa_fused.common.torch_private import mark_static
+from fa_fused.compile.backend import backend as fused_backend
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -7,10 +7,10 @@ import operator
 
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
+from fa_fused.compile.marking import MARKER
 from fa_fused.graph.nodes import NoMatch, arguments, is_float_cast, is_view, op_name, shape, source
-from fa_fused.marking import MARKER
-from fa_kernels.paged_ops import PAGED_ATTENTION
+from fa_kernels.attention.paged_op import PAGED_ATTENTION
 
 
 @dataclasses.dataclass(frozen=True)

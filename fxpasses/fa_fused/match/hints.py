@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.match.softmax import nearest
 
 _SOFTMAXES = ("softmax", torch.softmax, F.softmax, torch.special.softmax)

@@ -23,13 +23,13 @@ from fa_fused.graph.nodes import (
     value,
 )
 from fa_fused.graph.vocabulary import known_op
-from fa_kernels.packed import UNPACK
-from fa_kernels.scheme import FP8_DTYPES
+from fa_kernels.kv_cache.fp8_cache import UNPACK
+from fa_kernels.quant.scheme import FP8_DTYPES
 
 
 class Fp8Cache(NamedTuple):
     codes: fx.Node
-    scale: fx.Node | None  # [batch or 1, kv_heads or 1], or as `fa_kernels.packed` says
+    scale: fx.Node | None  # [batch or 1, kv_heads or 1], or as `fa_kernels.kv_cache.fp8_cache` says
     centre: fx.Node | None = None
     is_packed: bool = False
 

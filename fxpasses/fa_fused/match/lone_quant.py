@@ -9,8 +9,8 @@ from typing import NamedTuple
 import sympy
 from torch import fx
 
-from fa_fused import torch_private
-from fa_fused.checks import MODEL_DTYPES
+from fa_fused.common import torch_private
+from fa_fused.common.checks import MODEL_DTYPES
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import (
@@ -28,10 +28,10 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import before_widening
 from fa_fused.match.quant import Unfusable, match_quant
+from fa_fused.match.quant_results import quant_results, static_scale
 from fa_fused.match.scale_formula import clamp_bounds
-from fa_fused.sites.output_quant import quant_results, static_scale
-from fa_kernels.quant_ops import QUANTIZE
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.quant.op import QUANTIZE
+from fa_kernels.quant.scheme import QuantScheme
 
 
 class LoneQuant(NamedTuple):

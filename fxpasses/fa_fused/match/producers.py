@@ -18,7 +18,7 @@ from fa_fused.graph.nodes import (
 )
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.activations import activation_kind, only_input
-from fa_kernels.quant_call import Producer
+from fa_kernels.quant.spec import Producer
 
 
 @dataclasses.dataclass(frozen=True)

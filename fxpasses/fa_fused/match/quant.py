@@ -31,7 +31,7 @@ from fa_fused.graph.nodes import (
 )
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.scale_formula import Formula, clamp_bounds
-from fa_kernels.scheme import QuantScheme
+from fa_kernels.quant.scheme import QuantScheme
 
 
 class Unfusable(NoMatch):

@@ -25,7 +25,7 @@ from fa_fused.graph.nodes import (
 )
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import before_widening
-from fa_kernels.heads_call import Rotation
+from fa_kernels.kv_cache.spec import Rotation
 
 
 class Rope(NamedTuple):

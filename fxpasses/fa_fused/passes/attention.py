@@ -7,22 +7,22 @@ import functools
 
 from torch import fx
 
-from fa_fused.config import Settings
+from fa_fused.common.config import Settings
+from fa_fused.common.report import Site
+from fa_fused.compile.marking import MARKER
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import NoMatch, source, value
-from fa_fused.marking import MARKER
 from fa_fused.match.attention import attention_nodes
 from fa_fused.match.mask import MaskProver
 from fa_fused.match.quant import Quant, Unfusable, match_quant
+from fa_fused.match.quant_results import quant_results, static_scale
 from fa_fused.passes.lowering import KEEPS_QUANT
-from fa_fused.report import Site
-from fa_fused.sites.base import Candidate
-from fa_fused.sites.dense import DenseCandidate
-from fa_fused.sites.output_quant import quant_results, static_scale
-from fa_fused.sites.paged import PagedCandidate
-from fa_kernels.paged_ops import PAGED_ATTENTION
-from fa_kernels.selection import Route, select
+from fa_fused.passes.sites.base import Candidate
+from fa_fused.passes.sites.dense import DenseCandidate
+from fa_fused.passes.sites.paged import PagedCandidate
+from fa_kernels.attention.dispatch import Route, select
+from fa_kernels.attention.paged_op import PAGED_ATTENTION
 
 LEAVES_GRAPH = "no FP8 quant follows in this graph"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import expression, shape, value
-from fa_kernels.heads_ops import APPEND_TO_BUFFER, APPEND_TO_CACHE, APPEND_TO_CACHES
+from fa_kernels.kv_cache.op import APPEND_TO_BUFFER, APPEND_TO_CACHE, APPEND_TO_CACHES
 
 _VIEW = "_cache_"  # the keywords that say how to view an argument `cache` in its buffer
 

@@ -7,10 +7,10 @@ import collections
 import torch
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import aten, dtype, shape, value
-from fa_kernels.library import define
+from fa_kernels.runtime.registration import define
 
 ADVANCE = define(
     "advance_counters(Tensor(a!)[] counters, int step) -> ()",

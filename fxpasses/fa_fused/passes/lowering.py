@@ -9,19 +9,19 @@ import sympy
 import torch
 from torch import fx
 
-from fa_fused import torch_private
-from fa_fused.checks import MODEL_DTYPES
-from fa_fused.config import Settings
+from fa_fused.common import torch_private
+from fa_fused.common.checks import MODEL_DTYPES
+from fa_fused.common.config import Settings
+from fa_fused.common.report import QuantSite
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import NoMatch, dtype, is_fp8_cast, op_name, shape, value
 from fa_fused.match.lone_quant import LoneQuant, match_lone_quant
 from fa_fused.match.producers import Produced, match_activation, match_norm, with_residual
 from fa_fused.passes.sharing import SHARED
-from fa_fused.report import QuantSite
-from fa_kernels.quant_call import LANE_GROUPS, WIDEST_ROW
-from fa_kernels.quant_ops import QUANTIZE
-from fa_kernels.quantizing import fastest_quant, unsupported_quant
+from fa_kernels.quant.dispatch import fastest_quant, unsupported_quant
+from fa_kernels.quant.op import QUANTIZE
+from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW
 
 KEEPS_QUANT = "fa_fused_keeps_quant"  # in an attention result's meta: its quant is the site's
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import fx
 
-from fa_fused import torch_private
-from fa_fused.config import Settings
+from fa_fused.common import torch_private
+from fa_fused.common.config import Settings
+from fa_fused.common.report import Site
 from fa_fused.graph import fusability
 from fa_fused.graph.axes import Axes, arranged, behind_axis_views
 from fa_fused.graph.builder import Builder, is_heads_first
@@ -30,12 +31,11 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
-from fa_fused.report import Site
-from fa_kernels.heads_call import Rotation
-from fa_kernels.heads_ops import APPEND_TO_CACHES, PACK_INTO, ROPE, ROPE_AND_PACK, ROPE_AND_STORE
-from fa_kernels.ops import ATTENTION
-from fa_kernels.packed import UNPACK
-from fa_kernels.plan import power_of_two
+from fa_kernels.attention.op import ATTENTION
+from fa_kernels.attention.schedule import power_of_two
+from fa_kernels.kv_cache.fp8_cache import UNPACK
+from fa_kernels.kv_cache.op import APPEND_TO_CACHES, PACK_INTO, ROPE, ROPE_AND_PACK, ROPE_AND_STORE
+from fa_kernels.kv_cache.spec import Rotation
 
 _DENSE_AXES: Axes = (0, 1, 2, 3)
 _PAGED_AXES: Axes = (None, 1, 0, 2)

@@ -11,7 +11,7 @@ import collections
 import torch
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import aten, is_tensor, op_name, shape, value

@@ -9,7 +9,7 @@ from torch import fx
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import is_fp8_cast, is_view, op_name
-from fa_kernels.quant_ops import COPY, QUANTIZE
+from fa_kernels.quant.op import COPY, QUANTIZE
 
 _QUANT_OPS = (
     *("convert_element_type", "abs", "amax", "max", "mul", "div", "add", "reciprocal", "full"),

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from fa_fused import torch_private
+from fa_fused.common import torch_private
+from fa_fused.common.report import Unmatched
+from fa_fused.compile.marking import BARRIER, MARKER
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.frame import Frame, frame_of, other_shapes, product
@@ -28,13 +30,11 @@ from fa_fused.graph.nodes import (
     source,
     value,
 )
-from fa_fused.marking import BARRIER, MARKER
 from fa_fused.match.attention import original_op
 from fa_fused.match.operands import find_operand
 from fa_fused.match.softmax import Suspect, find_suspects, product_at
 from fa_fused.match.written_out import WrittenOut, match_written_out
-from fa_fused.report import Unmatched
-from fa_fused.sites.logit_masks import additive_mask, check_masks
+from fa_fused.passes.sites.logit_masks import additive_mask, check_masks
 
 # The permutes that Inductor's attention patterns are written for: heads first, and K's transpose.
 _HEADS_FIRST, _TRANSPOSES = [0, 2, 1, 3], ([0, 1, 3, 2], [0, 2, 1])

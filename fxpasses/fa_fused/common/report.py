@@ -1,0 +1,204 @@
+"""What happened to each attention site, and how that is stored, printed and logged."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.log import logger, warn_once
+
+NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
+
+
+class FusionError(RuntimeError):
+    """Raised under ``strict`` when a site is not fused, or not by the backend asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One attention in a compiled graph."""
+
+    layer: str
+    fused: bool  # one of our nodes replaced it
+    backend: str | None
+    query_dtype: torch.dtype
+    output_quant: QuantScheme | None = None  # only if the node does it
+    reason: str | None = None  # why it got less than an 8-bit query and a fused output quant
+    mask: str | None = None  # what the mask was found to be
+    fallback: bool = False  # it got less than the settings meant it to
+    requested_backend: str = "auto"
+    emulated_target: str | None = None  # planned for this GPU, and run through `reference`
+    prologue: str | None = None  # what one launch of ours does between the projections and it
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantSite:
+    """One FP8 quant that is not part of an attention node."""
+
+    layer: str
+    backend: str  # "inductor" if it was left alone
+    scheme: QuantScheme | None = None  # None if it is not one of ours
+    producer: str | None = None  # what the same kernel computes first
+    shared: int = 1  # how many equal quants it stands for
+    reason: str | None = None  # why it was left alone, or did not get the backend asked for
+    fallback: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Unmatched:
+    """Attention that was seen and not understood. Stock Inductor compiles it."""
+
+    layer: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphRecord:
+    """The outcome for one graph. It travels with Inductor's cache entry, as text."""
+
+    sites: tuple[Site, ...]
+    graph: str
+    quants: tuple[QuantSite, ...] = ()
+    unmatched: tuple[Unmatched, ...] = ()
+
+    def to_json(self) -> str:
+        groups = self.sites, self.quants, self.unmatched
+        return json.dumps([self.graph, *([*map(vars, group)] for group in groups)], default=str)
+
+    @staticmethod
+    def from_json(text: str) -> GraphRecord:
+        graph, sites, quants, unmatched = json.loads(text)
+        for site in sites:
+            site["query_dtype"] = getattr(torch, site["query_dtype"].removeprefix("torch."))
+            site["output_quant"] = site["output_quant"] and QuantScheme.parse(site["output_quant"])
+        for quant in quants:
+            quant["scheme"] = quant["scheme"] and QuantScheme.parse(quant["scheme"])
+        return GraphRecord(
+            tuple(Site(**site) for site in sites),
+            graph,
+            tuple(QuantSite(**q) for q in quants),
+            tuple(Unmatched(**each) for each in unmatched),
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    output: Any
+    sites: list[Site]
+    graphs: list[str]  # each graph that holds a site or a quant, as the passes left it
+    quants: list[QuantSite] = dataclasses.field(default_factory=list)
+    unmatched: list[Unmatched] = dataclasses.field(default_factory=list)
+
+    def __repr__(self) -> str:
+        targets = sorted({site.emulated_target or "" for site in self.sites} - {""})
+        notes = [
+            f"Planned for {name}, which is not here: run through reference." for name in targets
+        ]
+        return "\n".join([self.tables(), *notes])
+
+    def tables(self) -> str:
+        lines = []
+        if self.quants:
+            counts = collections.Counter(map(_quant_row, self.quants))
+            header = ("quants", "scheme", "shared by", "backend", "producer", "reason")
+            lines += [*table([header, *((str(n), *row) for row, n in counts.items())]), ""]
+        if self.unmatched:
+            rows = [(each.layer, each.reason) for each in self.unmatched]
+            lines += [*table([("attention not understood", "reason"), *rows]), ""]
+        if not self.sites:
+            what = "no attention that it can fuse" if self.unmatched else "no attention"
+            return "\n".join([*lines, f"fa_fused found {what} in the compiled code."])
+        header_row = (
+            "layer",
+            "fused",
+            "backend",
+            "query",
+            "output quant",
+            "mask",
+            "prologue",
+            "reason",
+        )
+        lines += table([header_row, *map(_row, self.sites)])
+        fused = sum(site.fused for site in self.sites)
+        lines.append(f"{fused} of {len(self.sites)} attention sites fused.")
+        return "\n".join(lines)
+
+
+def table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _quant_row(quant: QuantSite) -> tuple[str, ...]:
+    scheme = quant.scheme.granularity if quant.scheme else "-"
+    return scheme, str(quant.shared), quant.backend, quant.producer or "-", quant.reason or ""
+
+
+def _row(site: Site) -> tuple[str, ...]:
+    return (
+        site.layer,
+        "yes" if site.fused else "no",
+        site.backend or "-",
+        str(site.query_dtype).removeprefix("torch."),
+        site.output_quant.granularity if site.output_quant else "-",
+        site.mask or "-",
+        site.prologue or "-",
+        site.reason or "",
+    )
+
+
+def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
+    """One line for each distinct outcome."""
+    layers = collections.defaultdict(list)
+    for site in sites:
+        layers[isinstance(site, QuantSite) or site.fused, site.reason].append(site.layer)
+    return [
+        f"{_first_and_others(names[0], len(names))}"
+        f" {'fell back' if fused else 'not fused'}: {reason}"
+        for (fused, reason), names in layers.items()
+    ]
+
+
+def log_fallbacks(sites: Sequence[Site | QuantSite]) -> None:
+    for line in _summaries([site for site in sites if site.fallback]):
+        warn_once(line)
+
+
+def log_unmatched(unmatched: Sequence[Unmatched]) -> None:
+    for reason, count in collections.Counter(each.reason for each in unmatched).items():
+        first = next(each.layer for each in unmatched if each.reason == reason)
+        warn_once(f"{_first_and_others(first, count)} not understood: {reason}")
+
+
+def _first_and_others(first: str, count: int) -> str:
+    return f"{first} and {count - 1} more" if count > 1 else first
+
+
+def left_by_fault(error: Exception, leave: Callable[[str], list[Site]]) -> list[Site]:
+    """The sites that ``leave`` makes for a fault of ours. If none will log it, this does."""
+    problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    reason = f"a rewrite failed, so stock Inductor compiles this graph: {problem}"
+    logger.debug("the rewrite failed here", exc_info=error)
+    sites = leave(reason)
+    if not any(site.fallback for site in sites):
+        warn_once(reason)
+    return sites
+
+
+def enforce_strict(sites: Sequence[Site], quants: Sequence[QuantSite] = ()) -> None:
+    """A layer that ``skip_layers`` names is no fallback, and passes."""
+    failed: list[Site | QuantSite] = [quant for quant in quants if quant.fallback]
+    failed += [
+        site
+        for site in sites
+        if site.fallback
+        and (not site.fused or site.requested_backend not in ("auto", site.backend))
+    ]
+    if failed:
+        raise FusionError("fa_fused is strict, and " + "; ".join(_summaries(failed)))

@@ -1,0 +1,181 @@
+"""The torch.compile backend, and `explain`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fa_fused.common import config, torch_private
+from fa_fused.common.report import (
+    NEEDS_GRADIENTS,
+    GraphRecord,
+    Report,
+    Site,
+    enforce_strict,
+    left_by_fault,
+    log_fallbacks,
+    log_unmatched,
+)
+from fa_fused.compile import marking
+from fa_fused.compile.recording import MarkingPass, RecordingPass
+from fa_fused.graph.backup import Backup
+from fa_fused.passes.attention import LEAVES_GRAPH, layer_name
+
+_OPTION_PREFIX = "fa_fused."
+_MARKING_SLOT, _PASS_SLOT = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
+
+
+class Backend:
+    """Inductor, with our passes in front. Equal settings make equal backends."""
+
+    __name__ = "fa_fused"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = config.checked(settings)
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        return self.compile(module, inputs, mode, options or {})[0]
+
+    def compile(
+        self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
+    ) -> tuple[Callable[..., Any], list[GraphRecord]]:
+        ours = {key: value for key, value in options.items() if key.startswith(_OPTION_PREFIX)}
+        settings = config.resolve(
+            self._settings | {key.removeprefix(_OPTION_PREFIX): ours[key] for key in ours}
+        )
+        patches = torch_private.inductor_patches(
+            mode, {key: value for key, value in options.items() if key not in ours}
+        )
+        self._used_cuda_graphs |= torch_private.inductor_setting("triton.cudagraphs", patches)
+
+        if marking.needs_gradients(module.graph):
+            sites = _left_alone(marking.attention_results(module.graph), NEEDS_GRADIENTS)
+            records = [GraphRecord(tuple(sites), "")]
+            if settings.strict:
+                enforce_strict(sites)
+            compiled = _compile_as_it_is(module, inputs, patches)
+        else:
+            compiled, records = _compile_rewritten(module, inputs, patches, settings)
+        log_fallbacks([site for record in records for site in record.sites + record.quants])
+        log_unmatched([each for record in records for each in record.unmatched])
+        return compiled, records
+
+    def reset(self) -> None:
+        """Called by ``torch.compiler.reset()``."""
+        if self._used_cuda_graphs:
+            torch_private.reset_cuda_graphs()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._settings.items()))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"fa_fused.backend({arguments})"
+
+
+def _compile_as_it_is(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    if not torch_private.is_on_meta(inputs):
+        return torch_private.compile_with_inductor(module, inputs, patches)
+    patches = patches | {"joint_graph_constant_folding": False}  # it drops whatever is on meta
+    return torch_private.compile_without_codegen(module, inputs, patches)
+
+
+def _compile_rewritten(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any], settings: config.Settings
+) -> tuple[Callable[..., Any], list[GraphRecord]]:
+    """If marking fails, or Inductor on what we made, the graph is compiled again without us."""
+    backup, is_marked = Backup(module.graph), False
+    marker = MarkingPass(settings, module.graph)
+    users_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
+    ours: dict[str, Any] = {_PASS_SLOT: RecordingPass(settings, users_pass, marker.unmatched)}
+    try:
+        # An earlier pass of the user's may change a call after its marker has described it.
+        if not torch_private.has_early_user_pass(patches):
+            marking.mark_attention(module)
+            ours[_MARKING_SLOT] = marker
+        is_marked = True
+        compiled = _compile_as_it_is(module, inputs, patches | ours)
+    except Exception as error:
+        torch_private.take_records()
+        if settings.strict or (is_marked and not torch_private.is_inductor_failure(error)):
+            raise
+        backup.restore()
+        module.recompile()
+        leave = functools.partial(_left_alone, marking.attention_results(module.graph))
+        compiled = _compile_as_it_is(module, inputs, patches)
+        return compiled, [GraphRecord(tuple(left_by_fault(error, leave)), "")]
+    return compiled, list(map(GraphRecord.from_json, torch_private.take_records()))
+
+
+def _left_alone(results: list[fx.Node], reason: str) -> list[Site]:
+    return [
+        Site(
+            layer_name(torch_private.module_path(node), index),
+            fused=False,
+            backend=None,
+            query_dtype=node.meta["example_value"].dtype,
+            reason=reason,
+            fallback=True,
+        )
+        for index, node in enumerate(results)
+    ]
+
+
+def backend(**settings: Any) -> Backend:
+    """A backend for ``torch.compile`` or transformers' ``CompileConfig``, with these settings."""
+    return Backend(settings)
+
+
+default_backend = backend()
+
+
+def explain(
+    fn: Callable[..., Any], *, dynamic: bool = False, **settings: Any
+) -> Callable[..., Report]:
+    """Returns a function that compiles ``fn``, runs it once, and reports on each attention."""
+    compiler = Backend(settings)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        records: list[GraphRecord] = []
+        earlier_breaks = len(torch_private.graph_breaks())
+        with torch_private.throwaway_compile() as note_code:
+
+            def recording(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+                note_code()
+                compiled, found = compiler.compile(module, inputs, None, {})
+                records.extend(found)
+                return compiled
+
+            output = torch.compile(fn, backend=recording, dynamic=dynamic)(*args, **kwargs)
+        sites = [site for record in records for site in record.sites]
+        if breaks := torch_private.graph_breaks()[earlier_breaks:]:
+            sites = [_naming_break(site, max(breaks, key=breaks.count)) for site in sites]
+        quants = [quant for record in records for quant in record.quants]
+        unmatched = [each for record in records for each in record.unmatched]
+        graphs = [record.graph for record in records if record.graph]
+        return Report(output, sites, graphs, quants, unmatched)
+
+    return run
+
+
+def _naming_break(site: Site, graph_break: str) -> Site:
+    if LEAVES_GRAPH not in (site.reason or ""):
+        return site
+    return dataclasses.replace(site, reason=f"{site.reason}, which breaks at {graph_break}")

@@ -1,0 +1,89 @@
+"""The passes over one graph, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from fa_fused.common import torch_private
+from fa_fused.common.config import Settings
+from fa_fused.common.report import (
+    NEEDS_GRADIENTS,
+    QuantSite,
+    Site,
+    Unmatched,
+    enforce_strict,
+    left_by_fault,
+)
+from fa_fused.compile.marking import remove_barriers
+from fa_fused.graph.backup import Backup
+from fa_fused.graph.builder import Builder
+from fa_fused.passes.attention import fuse_attention, leave_attention
+from fa_fused.passes.cache_writes import join_cache_writes
+from fa_fused.passes.counters import batch_counters
+from fa_fused.passes.lowering import lower_quants
+from fa_fused.passes.prologue import fuse_prologue
+from fa_fused.passes.shared_inputs import store_shared_inputs
+from fa_fused.passes.sharing import share_quants
+from fa_fused.passes.written_out import has_work, mark_written_out
+
+
+def mark(graph: fx.Graph, settings: Settings) -> list[Unmatched]:
+    """Before Inductor's own patterns: marks written-out attention, and tells what it could not."""
+    if torch_private.is_training_graph(graph) or not has_work(graph):
+        return []
+    torch_private.remove_metadata_asserts(graph)
+    backup, builder = Backup(graph), Builder(graph)
+    try:
+        unmatched = mark_written_out(builder)
+        builder.finish()
+        return unmatched
+    except Exception as error:  # a fault of ours must not stop the user's model
+        if settings.strict:
+            raise
+        backup.restore()
+        left_by_fault(error, lambda _: [])
+        return []
+
+
+def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
+    """Rewrites ``graph`` in place, and tells what became of each attention and each other quant."""
+    remove_barriers(graph)
+    torch_private.remove_metadata_asserts(graph)
+    quants: list[QuantSite] = []
+    if torch_private.is_training_graph(graph):
+        sites = leave_attention(graph, settings, NEEDS_GRADIENTS)
+    else:
+        backup = Backup(graph)
+        try:
+            sites, quants = _rewrite(graph, settings)
+        except Exception as error:  # a fault of ours must not stop the user's model
+            if settings.strict:
+                raise
+            backup.restore()
+            sites = left_by_fault(error, functools.partial(leave_attention, graph, settings))
+    if settings.strict:
+        enforce_strict(sites, quants)
+    return sites, quants
+
+
+def _rewrite(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
+    def apply(rewrite: Callable[..., Any], *args: Any) -> Any:
+        builder = Builder(graph)
+        result = rewrite(builder, *args)
+        if builder.has_added:
+            builder.finish()
+        return result
+
+    apply(share_quants)
+    attention = apply(fuse_attention, settings)
+    apply(join_cache_writes)
+    sites = apply(fuse_prologue, attention, settings)
+    if any(site.prologue for site in sites):
+        apply(batch_counters)
+    quants = apply(lower_quants, settings)
+    apply(store_shared_inputs)
+    return sites, quants

@@ -1,0 +1,1 @@
+"""Paged attention, its cache, warm-up and workspace."""

@@ -1,0 +1,176 @@
+"""Attention in plain PyTorch, rounding to 8 bits wherever the kernels do."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fa_kernels.attention.reference.centres import key_centres
+from fa_kernels.attention.reference.mask import masked_tiles, query_rows, used_keys, visible_keys
+from fa_kernels.attention.schedule import (
+    HOPPER_ROWS,
+    P_REACH,
+    P_SHIFT,
+    ROTATION_BLOCK,
+    has_half_scores,
+    packed_rotation,
+    padded_dim,
+    prefill_tiling,
+    scales_masked_keys,
+)
+from fa_kernels.attention.spec import AttentionCall, AttentionInputs
+from fa_kernels.common.hadamard import rotated_in_blocks
+from fa_kernels.kv_cache.reference.fp8_cache import chosen_centres, with_no_centre
+from fa_kernels.quant.reference import cast_without_overflow, saturating_cast
+
+_SCORES_AT_ONCE = 1 << 24
+_TERMS_AT_ONCE = 2048
+_TOP_CODE, _TOP_VALUE = 126, 448.0  # of e4m3
+_MMA_DEPTH = 32
+
+
+def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = False) -> Tensor:
+    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype.
+
+    ``like_cuda``: scores and 8-bit weights are made as by the CUDA prefill kernel.
+    """
+    wide = torch.promote_types(call.dtype, torch.float32)
+    used = used_keys(inputs, call.causal)
+    q = inputs.q.to(wide)
+    k = _dequantized(inputs.k, inputs.k_scale, wide).where(used, 0)
+    v = _dequantized(inputs.v, inputs.v_scale, wide).where(used, 0)
+    tiling = prefill_tiling(call)
+    rows, tile = tiling.rows, tiling.keys
+    shift = masked = None
+    if inputs.k_centre is not None and inputs.k_scale is not None:
+        shift = grouped_matmul(q, with_no_centre(inputs.k_centre).to(wide).mT)
+        choices = chosen_centres(inputs.k_scale).mT.repeat_interleave(call.group, 1)
+        q = rotated_in_blocks(q, packed_rotation(call.head_dim))
+    if call.quantizes_keys:
+        q, k = _rotated(q), _centred_and_rotated(call, inputs, k, used)
+        if scales_masked_keys(call):
+            k_by_key = rounded(k, (-1,), call.query_dtype)
+            masked = masked_tiles(inputs, call.causal, HOPPER_ROWS if like_cuda else rows, tiling)
+        k = _rounded_by_tile(k, tile, call.query_dtype)
+    if call.quantizes_query:
+        q = rounded(q, (-1,), call.query_dtype)
+    if call.quantizes_values:
+        v = rounded(v, (-2,), torch.float8_e4m3fn)
+
+    batch, heads, q_len, _ = q.shape
+    step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
+    chunks = []
+    for queries in (slice(start, start + step) for start in range(0, q_len, step)):
+        if like_cuda and has_half_scores(call):
+            scores = _half_scores(q[:, :, queries], k, tile)
+        else:
+            scores = grouped_matmul(q[:, :, queries], k.mT)
+        if masked is not None:
+            by_key = masked[:, None, queries].repeat_interleave(tile, 3)[..., : k.shape[2]]
+            scores = grouped_matmul(q[:, :, queries], k_by_key.mT).where(by_key, scores)
+        if shift is not None:
+            scores = scores + shift[:, :, queries].take_along_dim(choices, 3)
+        scores = scores * call.scale
+        if call.softcap:
+            scores = call.softcap * torch.tanh(scores / call.softcap)
+        if inputs.mask is not None and call.mask_kind == "bias":
+            scores = scores + query_rows(inputs.mask, queries)
+        scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
+        row_max = scores.amax(-1, keepdim=True)
+        row_max = row_max.where(row_max != -math.inf, 0)
+        weights = (scores - row_max).exp()
+        if like_cuda:
+            weights = coded_weights(weights, tile)
+        total = weights.sum(-1, keepdim=True)
+        if inputs.sinks is not None:
+            total = total + (inputs.sinks[:, None, None] - row_max).exp()
+        if call.quantizes_values and not like_cuda:
+            weights = _rounded_weights(weights, tile)
+        chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
+    return cast_without_overflow(torch.cat(chunks, 2), call.dtype)
+
+
+def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    batch, heads, rows, width = per_head.shape
+    packed = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
+    # In blocks, because some CPUs' matmuls add one term at a time, and lose a long, small tail.
+    blocks = zip(packed.split(_TERMS_AT_ONCE, 3), per_kv_head.split(_TERMS_AT_ONCE, 2), strict=True)
+    return functools.reduce(torch.add, (a @ b for a, b in blocks)).reshape(batch, heads, rows, -1)
+
+
+def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is None:
+        return x.to(dtype)
+    return x.to(dtype) * (scale if scale.dim() == 4 else scale[:, :, None, None]).to(dtype)
+
+
+def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """``x`` after a trip through 8 bits, with one scale over ``dims``. Infinities become NaN."""
+    finite = x.isfinite()
+    limit = 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
+    scale = (x.where(finite, 0).abs().amax(dims, keepdim=True) / limit).clamp_min(2.0**-126)
+    return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(finite, math.nan)
+
+
+def _rotated(x: Tensor) -> Tensor:
+    width = padded_dim(x.shape[-1])
+    return rotated_in_blocks(F.pad(x, (0, width - x.shape[-1])), min(width, ROTATION_BLOCK))
+
+
+def _centred_and_rotated(
+    call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: Tensor
+) -> Tensor:
+    """Centring shifts each row of logits as a whole."""
+    centred = k - key_centres(call, inputs, k, used) if call.centres_keys else k
+    return _rotated(centred.where(used, 0).bfloat16().to(k.dtype))
+
+
+def _rounded_by_tile(k: Tensor, tile: int, dtype: torch.dtype) -> Tensor:
+    tiles = F.pad(k, (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
+    return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
+
+
+def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+    """The weights as tiles, and the largest of each."""
+    tiles = F.pad(weights, (0, -weights.shape[-1] % tile)).unflatten(-1, (-1, tile))
+    return tiles, tiles.amax(-1, keepdim=True).clamp_min(2.0**-P_REACH)
+
+
+def _rounded_weights(weights: Tensor, tile: int) -> Tensor:
+    tiles, largest = _by_tile(weights, tile)
+    scale = largest * 2.0**-P_SHIFT
+    codes = saturating_cast(tiles / scale, torch.float8_e4m3fn)
+    return (codes.to(weights.dtype) * scale).flatten(-2)[..., : weights.shape[-1]]
+
+
+def coded_weights(weights: Tensor, tile: int) -> Tensor:
+    """Takes each weight's e4m3 code from its logarithm, as cuda/prefill_scores.cuh explains."""
+    tiles, largest = _by_tile(weights, tile)
+    bits = (8 * (tiles / largest).log2() + _TOP_CODE).round().clamp_min(0).nan_to_num(127)
+    codes = bits.to(torch.uint8).view(torch.float8_e4m3fn)
+    return (codes.to(weights.dtype) / _TOP_VALUE * largest).flatten(-2)[..., : weights.shape[-1]]
+
+
+def half_sums(q: Tensor, k: Tensor, headroom: Tensor | int) -> Tensor:
+    """``q @ k.mT`` for e4m3 codes, added up in fp16. ``headroom`` prevents an overflow."""
+    q = (q / headroom).to(torch.float8_e4m3fn).to(q.dtype)
+    sums = q.new_zeros(())
+    for a, b in zip(q.split(_MMA_DEPTH, 3), k.split(_MMA_DEPTH, 3), strict=True):
+        sums = (sums + grouped_matmul(a, b.mT)).half().to(q.dtype)
+    return sums * headroom
+
+
+def row_scales(x: Tensor) -> Tensor:
+    """Those that `rounded` gave the rows of e4m3 ``x``."""
+    return (x.nan_to_num(0).abs().amax(-1, keepdim=True) / _TOP_VALUE).clamp_min(2.0**-126)
+
+
+def _half_scores(q: Tensor, k: Tensor, tile: int) -> Tensor:
+    q_scale, k_scale = row_scales(q), _by_tile(row_scales(k).mT, tile)[0].amax(-1)
+    k_scale = k_scale.repeat_interleave(tile, -1)[..., : k.shape[2]]
+    sums = half_sums(q / q_scale, k / k_scale.mT, 4 * q.shape[-1])
+    return sums * q_scale * k_scale.repeat_interleave(q.shape[1] // k.shape[1], 1)

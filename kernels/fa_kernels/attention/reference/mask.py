@@ -1,0 +1,106 @@
+"""Masks and their summaries in plain PyTorch."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fa_kernels.attention.schedule import Tiling, ceil_div
+from fa_kernels.attention.spec import HIDING_GAP, AttentionInputs
+
+
+def live_entries(mask: Tensor) -> Tensor:
+    """True where a key may have weight. NaN counts as live, so that it reaches the output."""
+    if mask.dtype == torch.bool:
+        return mask
+    bias = mask.float()
+    return ~((bias == -math.inf) | (bias < bias.amax(-1, keepdim=True) - HIDING_GAP))
+
+
+def summarize_mask(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
+    """Lists the tiles of ``rows`` x ``keys`` that attention has to visit.
+
+    Returns ``tiles`` and ``seen``. For each batch entry and row tile, with n key tiles, ``tiles``
+    holds 2n + 3 integers:
+
+    - the start and the stop of the first longest run of tiles that the mask leaves untouched;
+    - n + 1 ranks: how many live tiles come before each tile;
+    - the indices of the live tiles, in order, then those of the others.
+
+    ``seen[b, j]`` tells whether any query of any head sees key j.
+    """
+
+    def any_in_tile(flags: Tensor) -> Tensor:
+        flags = F.pad(flags.any(1), (0, -flags.shape[3] % keys, 0, -flags.shape[2] % rows))
+        return flags.unflatten(2, (-1, keys)).unflatten(1, (-1, rows)).any(4).any(2)
+
+    entries = live_entries(mask)
+    live = any_in_tile(entries)
+    touched = any_in_tile(~mask if mask.dtype == torch.bool else (mask != 0) | ~entries)
+    stops = torch.arange(1, live.shape[-1] + 1, device=mask.device)
+    run_length, last = (stops - (stops * touched).cummax(-1).values).max(-1, keepdim=True)
+    ranks = F.pad(live.cumsum(-1), (1, 0))
+    order = (~live).int().argsort(dim=-1, stable=True)
+    tiles = torch.cat([last + 1 - run_length, last + 1, ranks, order], -1)
+    return tiles.int().flatten(), entries.any(2).any(1).contiguous()
+
+
+def visible_keys(inputs: AttentionInputs, causal: bool, queries: slice) -> Tensor:
+    """Which keys the given queries see, broadcastable to ``[batch, heads, queries, kv_len]``."""
+    device = inputs.q.device
+    keys = torch.arange(inputs.k.shape[2], device=device)
+    visible = torch.ones_like(keys, dtype=torch.bool)[None, None, None]
+    if causal:
+        visible = visible & (keys <= torch.arange(inputs.q.shape[2], device=device)[queries, None])
+    if inputs.bounds is not None:
+        first, end = query_rows(inputs.bounds[:, None], queries).split(1, -1)
+        visible = visible & (keys >= first) & (keys < end)
+    if inputs.mask is not None:
+        visible = visible & live_entries(query_rows(inputs.mask, queries))
+    return visible
+
+
+def key_ranges(
+    bounds: Tensor | None, q_len: int, kv_len: int, causal: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The keys ``first <= j < end`` that each query may see, as two ``[batch or 1, q_len]``."""
+    queries = torch.arange(q_len, device=device)[None]
+    first = torch.zeros_like(queries)
+    end = (queries + 1).clamp_max(kv_len) if causal else first + kv_len
+    if bounds is not None:
+        first, end = first.maximum(bounds[..., 0]), end.minimum(bounds[..., 1])
+    return first.clamp_max(kv_len), end.clamp_min(0)
+
+
+def masked_tiles(inputs: AttentionInputs, causal: bool, rows: int, tiling: Tiling) -> Tensor:
+    """``[batch or 1, q_len, key tiles]``: where a kernel that takes ``rows`` queries masks."""
+    q_len, kv_len, device = inputs.q.shape[2], inputs.k.shape[2], inputs.q.device
+    tiles = torch.arange(ceil_div(kv_len, tiling.keys), device=device)
+    first, end = (x[..., None] for x in key_ranges(inputs.bounds, q_len, kv_len, causal, device))
+    masked = (tiles * tiling.keys < first) | ((tiles + 1) * tiling.keys > end)
+    if inputs.mask is not None and inputs.tiles is not None:
+        runs = inputs.tiles.view(len(inputs.mask), -1, 2 * len(tiles) + 3)
+        untouched = (tiles >= runs[..., :1]) & (tiles < runs[..., 1:2])
+        if inputs.mask.shape[2] > 1:
+            untouched = untouched.repeat_interleave(tiling.rows, 1)[:, :q_len]
+        masked = masked | ~untouched
+    blocks = F.pad(masked, (0, 0, 0, -q_len % rows)).unflatten(1, (-1, rows)).any(2)
+    return blocks.repeat_interleave(rows, 1)[:, :q_len]
+
+
+def query_rows(tensor: Tensor, queries: slice) -> Tensor:
+    return tensor if tensor.shape[2] == 1 else tensor[:, :, queries]
+
+
+def used_keys(inputs: AttentionInputs, causal: bool) -> Tensor:
+    """The keys that count towards 8-bit scales, as ``[batch or 1, 1, kv_len, 1]``."""
+    keys = torch.arange(inputs.k.shape[2], device=inputs.k.device)[None]
+    used = keys < (inputs.q.shape[2] if causal else inputs.k.shape[2])
+    if inputs.span is not None:
+        used = used & (keys >= inputs.span[:, :1]) & (keys < inputs.span[:, 1:])
+    if inputs.mask is not None:
+        used = used & live_entries(inputs.mask).any(2).any(1)
+    return used[:, None, :, None]

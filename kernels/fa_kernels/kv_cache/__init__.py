@@ -1,0 +1,1 @@
+"""QK-norm, RoPE, and writes to a KV cache."""

@@ -1,0 +1,66 @@
+"""QK-norm, RoPE and cache writes in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fa_kernels.kv_cache.reference.fp8_cache import pack, set_free_centre
+from fa_kernels.kv_cache.spec import Tables, Write
+from fa_kernels.quant.reference import cast_without_overflow, rms_norm, saturating_cast
+
+
+def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
+    rotation, cos, sin = tables
+    pairs, values = rotation.pairs, x.to(torch.float32, copy=True)
+    if rotation.eps is not None:
+        values = rms_norm(x, weight, rotation.eps, rotation.weight_offset)
+    a, b = slice(pairs), slice(pairs, 2 * pairs)
+    if rotation.interleaved:
+        a, b = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    for_a, for_b = (slice(pairs),) * 2 if rotation.compact else (a, b)
+    values[..., a], values[..., b] = (
+        values[..., a] * cos[..., for_a] - values[..., b] * sin[..., for_a],
+        values[..., b] * cos[..., for_b] + values[..., a] * sin[..., for_b],
+    )
+    return cast_without_overflow(values, x.dtype)
+
+
+def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
+    x, out, place, scale, weight, centre = write
+    values = (_rotated(x, weight, tables) if tables else x).float()
+    if centre is not None and x.shape[2] == 1:
+        if place == "run" and slots is not None:
+            centre.masked_fill_(slots == 0, 0)
+        set_free_centre(centre, values)
+    if place == "run" and slots is not None:
+        slots = slots + torch.arange(x.shape[2], device=slots.device)
+    if write.packs and scale is not None:
+        for target, stored in zip((out, scale), pack(values, centre), strict=True):
+            _store(target, stored, place, slots)
+        return
+    if scale is not None:
+        values = values / scale.float().reshape(-1, 1, 1)
+    is_converted = scale is not None or out.dtype != x.dtype
+    stored = saturating_cast(values, out.dtype) if is_converted else values.to(out.dtype)
+    _store(out, stored, place, slots)
+
+
+def _store(out: Tensor, stored: Tensor, place: str, slots: Tensor | None) -> None:
+    if slots is None or place == "same":
+        out.copy_(stored)
+    elif place != "slot":
+        out[:, :, slots] = stored
+    else:
+        pages, _, page_size, _ = out.shape
+        inside = (slots >= 0) & (slots < pages * page_size)
+        slots = slots[inside].long()
+        out[slots // page_size, :, slots % page_size] = stored[0].transpose(0, 1)[inside]
+
+
+def write_heads(
+    q: Write | None, k: Write, v: Write | None, slots: Tensor | None, tables: Tables | None
+) -> None:
+    for write, rotates in ((q, tables), (k, tables), (v, None)):
+        if write:
+            _write(write, slots, rotates)

@@ -1,0 +1,221 @@
+"""Norms and rotates Q and K, and quantizes K and V into a cache, in one launch.
+
+A program takes a few heads of one token of Q, K or V. It holds the first and the second channel
+of each rotated pair apart, and the channels that are not rotated as a third piece. Packing joins
+them, and so needs all channels of a power of two to be rotated, or none.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fa_kernels.attention.schedule import ceil_div, packed_rotation, power_of_two
+from fa_kernels.common.strides import broadcast_strides, head_stride
+from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
+from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton.fp8_cache import CENTRES, store_packed
+from fa_kernels.quant.scheme import PACKED_SCHEME, QuantScheme
+from fa_kernels.quant.triton.steps import quant_constant, saturated, scaled, without_overflow
+from fa_kernels.runtime.replay import launch
+
+_BLOCK_HEADS = tl.constexpr(8)
+
+
+@triton.jit
+def _load_pairs(rows, stride, valid, PAIRS: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr):
+    """A STEP of 0 gives both of a pair the same entry, 1 splits the row in half, 2 interleaves."""
+    if STEP == 2:
+        channels = tl.arange(0, 2 * PADDED)[None, :]
+        both = tl.load(rows + channels * stride, mask=valid & (channels < 2 * PAIRS), other=0.0)
+        return tl.split(tl.reshape(both.to(tl.float32), (both.shape[0], PADDED, 2)))
+    else:
+        channels = tl.arange(0, PADDED)[None, :]
+        first = tl.load(rows + channels * stride, mask=valid & (channels < PAIRS), other=0.0)
+        channels = channels + STEP * PAIRS
+        second = tl.load(rows + channels * stride, valid & (channels < (STEP + 1) * PAIRS), 0.0)
+        return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: tl.constexpr):
+    OUT: tl.constexpr = rows.dtype.element_ty
+    values = without_overflow(values, MODEL).to(MODEL).to(tl.float32)
+    if divisor is not None:
+        if OUT.primitive_bitwidth == 8:
+            values = scaled(values, divisor, QUANT)
+        else:
+            values = tl.math.div_rn(values, tl.broadcast_to(divisor, values.shape))
+    if divisor is not None or OUT != MODEL:
+        values = saturated(values, OUT)
+    tl.store(rows + channels, values.to(OUT), mask=valid)
+
+
+@triton.jit
+def _write_heads(
+    x, x_strides, out, out_strides, scale, scale_strides, weight, centre, limit,
+    batch, token, tokens, block, slots, cos, cos_stride, sin, sin_stride, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PLACE: tl.constexpr, PAGE: tl.constexpr,
+    PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, PADDED_REST: tl.constexpr, PACKS: tl.constexpr,
+    STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
+):  # fmt: skip
+    MODEL: tl.constexpr = x.dtype.element_ty
+    heads = (block * _BLOCK_HEADS + tl.arange(0, _BLOCK_HEADS)[:, None]).to(tl.int64)
+    valid = heads < HEADS
+    rows = x + batch * x_strides[0] + heads * x_strides[1] + token * x_strides[2]
+    others = 2 * PAIRS + tl.arange(0, PADDED_REST)[None, :]
+    rest = tl.load(rows + others * x_strides[3], valid & (others < DIM), 0.0).to(tl.float32)
+    if PAIRS > 0:
+        a, b = _load_pairs(rows, x_strides[3], valid, PAIRS, PADDED_PAIRS, STEP)
+        one = tl.full((1, 1), True, tl.int1)
+        if eps is not None:
+            squares = tl.sum(a * a + b * b, 1) + tl.sum(rest * rest, 1)
+            factor = tl.rsqrt(squares * (1.0 / DIM) + eps)[:, None]
+            a, b, rest = a * factor, b * factor, rest * factor
+        if weight is not None:
+            for_a, for_b = _load_pairs(weight, 1, one, PAIRS, PADDED_PAIRS, STEP)
+            a, b = a * (for_a + WEIGHT_OFFSET), b * (for_b + WEIGHT_OFFSET)
+            rest *= tl.load(weight + others, others < DIM, 0.0).to(tl.float32) + WEIGHT_OFFSET
+        cos_a, cos_b = _load_pairs(cos, cos_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
+        sin_a, sin_b = _load_pairs(sin, sin_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
+        a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+
+    if PLACE != "same":
+        token = tl.load(slots).to(tl.int64) + (token if PLACE == "run" else 0)
+        if PLACE == "slot":
+            valid &= (token >= 0) & (token // PAGE < limit)
+            batch, token = token // PAGE, token % PAGE
+        else:
+            token = tl.where(token < 0, token + limit, token)
+            tl.device_assert((token >= 0) & (token < limit), "a cache position is out of bounds")
+            valid &= (token >= 0) & (token < limit)
+    rows = out + batch * out_strides[0] + heads * out_strides[1] + token * out_strides[2]
+    if PACKS > 0:
+        whole = rest
+        if PAIRS > 0:
+            both = tl.join(a, b) if STEP == 2 else tl.permute(tl.join(a, b), (0, 2, 1))
+            whole = without_overflow(tl.reshape(both, (_BLOCK_HEADS, DIM)), MODEL)
+            whole = whole.to(MODEL).to(tl.float32)
+        if centre is not None:
+            centre += (batch * HEADS + heads) * (CENTRES * DIM)
+        scale += batch * scale_strides[0] + heads * scale_strides[1] + token * scale_strides[2]
+        restarts = (token == 0) & (tokens == (1 if PLACE == "run" else 0))
+        store_packed(whole, rows, valid, scale, centre, tokens == 1, restarts, DIM, PACKS, QUANT)
+    else:
+        divisor = None
+        if scale is not None:
+            divisor = tl.load(scale + heads * scale_strides, mask=valid, other=1.0).to(tl.float32)
+        if 2 * PAIRS < DIM:
+            _store(rows, others, valid & (others < DIM), rest, divisor, MODEL, QUANT)
+        if PAIRS > 0 and STEP == 2:
+            channels = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
+            both = tl.reshape(tl.join(a, b), (_BLOCK_HEADS, 2 * PADDED_PAIRS))
+            _store(rows, channels, valid & (channels < 2 * PAIRS), both, divisor, MODEL, QUANT)
+        elif PAIRS > 0:
+            channels = tl.arange(0, PADDED_PAIRS)[None, :]
+            _store(rows, channels, valid & (channels < PAIRS), a, divisor, MODEL, QUANT)
+            _store(rows + PAIRS, channels, valid & (channels < PAIRS), b, divisor, MODEL, QUANT)
+
+
+@triton.jit(
+    do_not_specialize=["slots_stride", "tokens", "q_limit", "k_limit", "v_limit"],
+    do_not_specialize_on_alignment=["slots"],
+)
+def heads_kernel(
+    q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, q_limit,
+    k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, k_limit,
+    v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, v_limit,
+    centre, slots, slots_stride, cos, cos_strides, sin, sin_strides, tokens, eps,
+    Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q_BLOCKS: tl.constexpr,
+    KV_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr,
+    STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAPS)
+    block, flat_token = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
+    batch, token = (flat_token // tokens).to(tl.int64), (flat_token % tokens).to(tl.int64)
+    if slots is not None:
+        slots += token * slots_stride
+    if cos is not None:
+        cos += batch * cos_strides[0] + token * cos_strides[2]
+        sin += batch * sin_strides[0] + token * sin_strides[2]
+    if block < Q_BLOCKS:
+        if q is not None:
+            _write_heads(
+                q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, None,
+                q_limit, batch, token, tokens, block, slots,
+                cos, cos_strides[3], sin, sin_strides[3], eps,
+                Q.heads, Q.dim, tl.constexpr(Q.place), Q.page, PAIRS, PADDED_PAIRS, Q.padded_rest,
+                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+            )  # fmt: skip
+    elif block < Q_BLOCKS + KV_BLOCKS:
+        _write_heads(
+            k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, centre,
+            k_limit, batch, token, tokens, block - Q_BLOCKS, slots,
+            cos, cos_strides[3], sin, sin_strides[3], eps,
+            K.heads, K.dim, tl.constexpr(K.place), K.page, PAIRS, PADDED_PAIRS, K.padded_rest,
+            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+        )  # fmt: skip
+    elif v is not None:
+        _write_heads(
+            v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, None,
+            v_limit, batch, token, tokens, block - Q_BLOCKS - KV_BLOCKS, slots,
+            None, 0, None, 0, None,
+            V.heads, V.dim, tl.constexpr(V.place), V.page, 0, 1, V.padded_rest,
+            V.packs, 0, 0, 0.0, QUANT,
+        )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shape:
+    heads: int
+    dim: int
+    place: str
+    page: int
+    padded_rest: int
+    packs: int  # the block of `packed_rotation`, or 0
+
+
+def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape | None]:
+    if write is None:
+        return (*[None] * 7, 0), None
+    x, out, place, scale, weight, _ = write
+    pages, heads, page, dim = out.shape
+    x_strides, out_strides = broadcast_strides(x, 4), broadcast_strides(out, 4)[:3]
+    limit = pages if place == "slot" else page
+    packs = packed_rotation(dim) * write.packs
+    shape = _Shape(
+        heads, dim, place, page * (place == "slot"), power_of_two(dim - 2 * pairs), packs
+    )
+    scale_strides = broadcast_strides(scale, 4)[:3] if packs else head_stride(scale)
+    return (x, x_strides, out, out_strides, scale, scale_strides, weight, limit), shape
+
+
+def write_heads(
+    q: Write | None, k: Write, v: Write | None, slots: Tensor | None, tables: Tables | None
+) -> None:
+    """Only Q and K are rotated. Rows of each ``out``, and each ``weight``, are dense."""
+    rotation, cos, sin = tables or (Rotation(0), None, None)
+    writes = zip((q, k, v), (rotation.pairs, rotation.pairs, 0), strict=True)
+    arguments, shapes = zip(*(_arguments(*pair) for pair in writes), strict=True)
+    blocks = [ceil_div(shape.heads, _BLOCK_HEADS.value) if shape else 0 for shape in shapes]
+    batch, _, tokens, _ = k.x.shape
+    assert k.centre is None or k.centre.shape[2] == CENTRES.value
+    step = 2 if rotation.interleaved else 1
+    launch(
+        heads_kernel, (batch * tokens * sum(blocks),),
+        *arguments[0], *arguments[1], *arguments[2], k.centre,
+        slots, 0 if slots is None or k.place == "run" else slots.stride(0),
+        cos, broadcast_strides(cos, 4), sin, broadcast_strides(sin, 4), tokens, rotation.eps,
+        Q=shapes[0], K=shapes[1], V=shapes[2], Q_BLOCKS=blocks[0], KV_BLOCKS=blocks[1],
+        BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
+        STEP=step, TABLE_STEP=0 if rotation.compact else step,
+        WEIGHT_OFFSET=rotation.weight_offset,
+        QUANT=quant_constant(PACKED_SCHEME if k.packs else QuantScheme("static")),
+        num_warps=4 if k.packs else 2,
+        debug=k.place in ("position", "run"), sanitize_overflow=False, **overlapping(k.x),
+    )  # fmt: skip

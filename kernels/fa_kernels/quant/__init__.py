@@ -1,0 +1,1 @@
+"""FP8 quantization, and the norms and activations fused into it."""

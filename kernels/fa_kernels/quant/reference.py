@@ -1,0 +1,83 @@
+"""FP8 quantization in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import Producer, QuantInputs, QuantOutputs
+
+
+def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds to nearest even. Clamps first, because torch's own cast overflows to NaN."""
+    if dtype == torch.int8:
+        return x.round().clamp(-127, 127).to(dtype)
+    limit = torch.finfo(dtype).max
+    return x.clamp(-limit, limit).to(dtype)
+
+
+def cast_without_overflow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite numbers saturate. An infinity came from the inputs, and stays."""
+    return saturating_cast(x, dtype).where(x.isfinite(), x.to(dtype))
+
+
+def dynamic_scale(amax: Tensor, scheme: QuantScheme) -> Tensor:
+    # A tensor divisor: CUDA turns division by a Python scalar into an inexact multiplication.
+    scale = amax / torch.full_like(amax, scheme.divisor) + scheme.scale_offset
+    scale = scale.clamp(scheme.scale_min, scheme.scale_max).to(scheme.scale_dtype)
+    return scale.float().clamp_min(scheme.scale_floor)
+
+
+def quantize(x: Tensor, scheme: QuantScheme, given: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Quantizes ``[*rows, width]``. Returns contiguous codes, and the scales that it computed.
+
+    ``given`` is the static scale, or else an upper bound on the amax.
+    """
+    scale_shape = scheme.scale_shape(tuple(x.shape[:-1]), x.shape[-1])
+    values = x.float().contiguous()
+    if x.numel() == 0:
+        return values.to(scheme.dtype), dynamic_scale(values.new_zeros(scale_shape), scheme)
+    if scheme.is_static:
+        assert given is not None
+        given = given.float().reshape(())
+        scaled = values * given if scheme.inverse else values / given
+        scales = values.new_empty(scale_shape)
+    else:
+        groups = values.reshape(*scale_shape, -1)
+        amax = groups.abs().amax(-1)
+        scales = dynamic_scale(amax if given is None else amax.minimum(given.reshape(())), scheme)
+        scaled = (groups / scales[..., None]).reshape(x.shape)
+    return saturating_cast(scaled.clamp(scheme.low, scheme.high), scheme.dtype), scales
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    """In fp32."""
+    normed = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+    return normed if weight is None else normed * (weight.float() + weight_offset)
+
+
+def _produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> Tensor:
+    x, _, other, weight = inputs
+    if producer.is_norm:
+        if other is not None and total is not None:
+            x = total.copy_(x + other)
+        values = rms_norm(x, weight, producer.eps, producer.weight_offset)
+    else:
+        approximate = "tanh" if producer.kind == "gelu_tanh" else "none"
+        values = x.float()
+        values = (
+            F.silu(values) if producer.kind == "silu" else F.gelu(values, approximate=approximate)
+        )
+        values = values if other is None else values * other
+    return values.to(x.dtype) if producer.rounds else values
+
+
+def quantize_into(
+    outputs: QuantOutputs, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
+) -> None:
+    x = _produced(inputs, producer, outputs.total) if producer else inputs.x
+    codes, scales = quantize(x.flatten(2) if x.dim() == 4 else x, scheme, inputs.given)
+    outputs.codes.copy_(codes.view(outputs.codes.shape))
+    outputs.scales.copy_(scales.view(outputs.scales.shape))

@@ -1,0 +1,182 @@
+"""FP8 quantization in Triton, with its producer.
+
+A program takes ROWS x COLUMNS values, and holds them between their amax and their cast. Those
+are whole rows wherever a scale or a norm spans a row. A scale that spans more takes a first
+launch of the same kernel, which only leaves partial maxima.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fa_kernels.attention.schedule import ceil_div, power_of_two
+from fa_kernels.common.strides import broadcast_strides
+from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
+from fa_kernels.quant.spec import AMAX_PROGRAMS, Producer, QuantInputs, QuantJob, QuantOutputs
+from fa_kernels.quant.triton.steps import dynamic_scale, magnitude_bits, quant_constant, scaled
+from fa_kernels.runtime.replay import launch
+
+_BLOCK = 4096
+_PARTIALS = tl.constexpr(AMAX_PROGRAMS)
+
+
+@triton.jit
+def _load(x, strides, inner, rows, columns, valid, CHUNK: tl.constexpr):
+    if CHUNK == 0:
+        offsets = rows * strides[0] + columns.to(tl.int64) * strides[1]
+    else:
+        offsets = rows // inner * strides[0] + rows % inner * strides[1]
+        offsets += (columns // CHUNK).to(tl.int64) * strides[2]
+        offsets += (columns % CHUNK).to(tl.int64) * strides[3]
+    return tl.load(x + offsets, mask=valid, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _activated(x, KIND: tl.constexpr):
+    if KIND == "gelu":
+        return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 = sigmoid(2y)
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _produced(
+    x, x_strides, other, other_strides, weight, weight_stride, total, inner, row_count, block, eps,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PRODUCER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+):  # fmt: skip
+    """A block of the values to quantize, with zeros outside the tensor, and where it lies."""
+    PIECES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    rows = tl.cast(block // PIECES, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = block % PIECES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    valid = (rows < row_count) & (columns < WIDTH)
+    values = _load(x, x_strides, inner, rows, columns, valid, CHUNK)
+    if PRODUCER == "rms_norm":
+        if other is not None:
+            values += _load(other, other_strides, inner, rows, columns, valid, CHUNK)
+            stored = values.to(x.dtype.element_ty)
+            if total is not None:
+                tl.store(total + rows * WIDTH + columns, stored, mask=valid)
+            values = stored.to(tl.float32)
+        values *= tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)[:, None]
+        if weight is not None:
+            weights = tl.load(weight + columns * weight_stride, mask=columns < WIDTH, other=0.0)
+            values *= weights.to(tl.float32) + WEIGHT_OFFSET
+        values = tl.where(valid, values, 0.0)
+    elif PRODUCER is not None:
+        values = _activated(values, PRODUCER)
+        if other is not None:
+            values *= _load(other, other_strides, inner, rows, columns, valid, CHUNK)
+    if ROUNDS:
+        values = values.to(x.dtype.element_ty).to(tl.float32)
+    return values, rows, columns, valid
+
+
+@triton.jit
+def _scale_of(amax_bits, bound, QUANT: tl.constexpr):
+    if bound is not None:
+        amax = amax_bits.to(tl.float32, bitcast=True)
+        amax_bits = magnitude_bits(tl.where(amax > tl.load(bound), tl.load(bound), amax))
+    return dynamic_scale(amax_bits, QUANT)
+
+
+@triton.jit(do_not_specialize=["inner", "row_count", "blocks_a_scale", "partials_a_scale"])
+def quant_kernel(
+    x, x_strides, other, other_strides, weight, weight_stride, given, total, codes, scales,
+    partials, inner, row_count, blocks_a_scale, partials_a_scale, eps,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PRODUCER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
+    SCOPE: tl.constexpr, GROUP: tl.constexpr, QUANT: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(OVERLAPS)
+    program = tl.program_id(0)
+    if codes is None:
+        largest = tl.zeros((ROWS, COLUMNS), tl.int32)
+        first = program // partials_a_scale * blocks_a_scale
+        for block in range(program % partials_a_scale, blocks_a_scale, partials_a_scale):
+            values, _, _, _ = _produced(
+                x, x_strides, other, other_strides, weight, weight_stride, None, inner, row_count,
+                first + block, eps, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
+            )  # fmt: skip
+            largest = tl.maximum(largest, magnitude_bits(values))
+        tl.store(partials + program, tl.max(largest))
+    else:
+        if SCOPE == "apart":  # what the first launch read last is still in the cache
+            program = tl.num_programs(0) - 1 - program
+        values, rows, columns, valid = _produced(
+            x, x_strides, other, other_strides, weight, weight_stride, total, inner, row_count,
+            program, eps, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
+        )  # fmt: skip
+        if SCOPE == "given":
+            values = scaled(values, tl.load(given).to(tl.float32), QUANT)
+        elif SCOPE == "apart":
+            parts, index = tl.arange(0, _PARTIALS), program // blocks_a_scale
+            parts = tl.load(
+                partials + index * partials_a_scale + parts, parts < partials_a_scale, 0
+            )
+            scale = _scale_of(tl.max(parts, 0), given, QUANT)
+            tl.store(scales + index, scale, mask=program % blocks_a_scale == 0)
+            values = scaled(values, scale, QUANT)
+        elif SCOPE == "row":
+            scale = _scale_of(tl.max(magnitude_bits(values), 1), given, QUANT)[:, None]
+            tl.store(scales + rows, scale, mask=rows < row_count)
+            values = scaled(values, scale, QUANT)
+        else:
+            grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
+            scale = _scale_of(tl.max(magnitude_bits(grouped), 2), given, QUANT)
+            first = program % ((WIDTH + COLUMNS - 1) // COLUMNS) * (COLUMNS // GROUP)
+            groups = first + tl.arange(0, COLUMNS // GROUP)[None, :]
+            exists = (rows < row_count) & (groups < WIDTH // GROUP)
+            tl.store(scales + rows * (WIDTH // GROUP) + groups, scale, mask=exists)
+            values = tl.reshape(scaled(grouped, scale[:, :, None], QUANT), (ROWS, COLUMNS))
+        tl.store(codes + rows * WIDTH + columns, values.to(codes.dtype.element_ty), mask=valid)
+
+
+def _block_shape(job: QuantJob) -> tuple[int, int]:
+    columns = power_of_two(job.width)
+    if job.scope == "apart" and job.scale_count > 1:
+        return 1, _BLOCK
+    if not job.holds_rows:
+        even = job.width & -job.width  # the largest power of two that divides it
+        columns = min(even if even >= 64 else columns, _BLOCK)
+    return max(1, _BLOCK // columns), columns
+
+
+def _strides(x: Tensor | None) -> tuple[int, ...]:
+    """A single row's stride is made up, so that it is no kernel variant of its own."""
+    if x is not None and x.dim() == 2 and len(x) == 1:
+        return x.shape[1], x.stride(1)
+    return broadcast_strides(x, 4)
+
+
+def quantize_into(job: QuantJob, outputs: QuantOutputs, inputs: QuantInputs) -> None:
+    x, given, other, weight = inputs
+    rows, columns = _block_shape(job)
+    blocks = ceil_div(job.rows, rows) * ceil_div(job.width, columns)
+    blocks_a_scale = blocks // job.scale_count if job.scope == "apart" else blocks
+    partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
+    producer = job.producer or Producer("", rounds=False)
+
+    def run(programs: int, *results: Tensor | None) -> None:
+        launch(
+            quant_kernel, (programs,),
+            x, _strides(x), other, _strides(other), weight, broadcast_strides(weight, 1)[0], given,
+            *results, x.shape[1], job.rows, blocks_a_scale, partials_a_scale, producer.eps,
+            WIDTH=job.width, CHUNK=0 if x.dim() == 2 else x.shape[3], ROWS=rows, COLUMNS=columns,
+            PRODUCER=producer.kind or None, WEIGHT_OFFSET=producer.weight_offset,
+            ROUNDS=producer.rounds, SCOPE=job.scope, GROUP=job.scheme.group_size,
+            QUANT=quant_constant(job.scheme), num_warps=min(rows * columns // 1024, 16),
+            **overlapping(x),
+        )  # fmt: skip
+
+    partials = None
+    if job.scope == "apart":
+        partials = x.new_empty(job.scale_count * partials_a_scale, dtype=torch.int32)
+        run(len(partials), None, None, None, partials)
+    scales = None if job.scope == "given" else outputs.scales
+    run(blocks, outputs.total, outputs.codes, scales, partials)

@@ -1,0 +1,1 @@
+"""Plans, builds and launches. It knows of no operator."""
