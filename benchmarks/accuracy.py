@@ -25,7 +25,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import harness
 from fa_kernels.attention.op import ATTENTION
-from fa_kernels.attention.spec import AttentionInputs
+from fa_kernels.attention.spec import DenseInputs
 from fa_kernels.kv_cache.fp8_cache import centre_of
 from fa_kernels.kv_cache.reference.fp8_cache import pack, set_free_centre
 
@@ -46,13 +46,13 @@ def attend(mode: str, module: Any, *tensors: Any, scaling: float, **_: Any) -> t
     backend, query_dtype = MODES[mode]
     route = {"backend": backend, "query_dtype": query_dtype, "emulate": "sm90"}
     q, k, v = (x.to(BF16) for x in tensors[:3])
-    inputs = AttentionInputs(q, k, v)
+    inputs = DenseInputs(q, k, v)
     if mode == "FP8Cache":
         centre = centre_of(k[:, :, :PROMPT_TOKENS])
         set_free_centre(centre, k[:, :, PROMPT_TOKENS, None].float())
         (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
-        inputs = AttentionInputs(q, k, v, k_scale, v_scale, k_centre=centre)
-    out, _ = ATTENTION(*inputs, scale=scaling, causal=True, **route)
+        inputs = DenseInputs(q, k, v, k_scale, v_scale, k_centre=centre)
+    out, _ = ATTENTION(*inputs[:13], scale=scaling, causal=True, **route)
     return out.transpose(1, 2).float(), None
 
 

@@ -9,6 +9,7 @@ cudnn extras, causal prefill also runs FlashAttention-3 and cuDNN in FP8.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,16 +20,18 @@ import torch.nn.functional as F
 
 import fp8_peers
 import harness
-from fa_kernels.attention.backends import BACKENDS
-from fa_kernels.attention.cuda.prefill import prefill
-from fa_kernels.attention.cuda.tiles import quantized_tiles
-from fa_kernels.attention.dispatch import Policy, select
-from fa_kernels.attention.mask import GROUP_KEYS
+from fa_kernels.attention.cuda.prefill import attend_to_tiles
+from fa_kernels.attention.cuda.schedule import prefill_schedule
+from fa_kernels.attention.cuda.tiles import Tiles, quantized_tiles
+from fa_kernels.attention.mask import GROUP_KEYS, SUMMARIZE_MASK
+from fa_kernels.attention.op import describe_dense
 from fa_kernels.attention.schedule import prefill_tiling
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs, empty_outputs, mask_kind_of
-from fa_kernels.attention.triton.mask_summary import summarize_mask
+from fa_kernels.attention.selection import BACKENDS, Policy, select
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Epilogue
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.runtime.target import target_of
+from fa_kernels.runtime.execute import execute
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.target import current_target
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -56,45 +59,56 @@ def random_inputs(
     heads: int = HEADS,
     kv_heads: int = KV_HEADS,
     dim: int = DIM,
-) -> AttentionInputs:
+) -> DenseInputs:
     shapes = (batch, heads, q_len, dim), *[(batch, kv_heads, kv_len, dim)] * 2
-    return AttentionInputs(*(torch.randn(shape, device="cuda", dtype=BF16) for shape in shapes))
+    return DenseInputs(*(torch.randn(shape, device="cuda", dtype=BF16) for shape in shapes))
 
 
-def by_torch(causal: bool, mask: torch.Tensor | None, inputs: AttentionInputs) -> harness.Step:
+def by_torch(causal: bool, mask: torch.Tensor | None, inputs: DenseInputs) -> harness.Step:
     if mask is not None and mask.dtype == torch.bool:  # converted once, as our summary is made once
         mask = torch.where(mask, 0, -65536).to(BF16)
     sdpa = F.scaled_dot_product_attention
     return functools.partial(sdpa, *inputs[:3], mask, is_causal=causal, enable_gqa=True)
 
 
+def plan_call(plan: Plan, *buffers: Any, backend: str, spec: AttentionSpec) -> Any:
+    return BACKENDS[backend].plan(plan, spec, DenseInputs(*buffers), None)[:2]
+
+
+def plan_tiles(plan: Plan, *buffers: Any, spec: AttentionSpec) -> Any:
+    return quantized_tiles(plan, spec, DenseInputs(*buffers))[:4]
+
+
+def plan_kernel(plan: Plan, *buffers: Any, spec: AttentionSpec) -> Any:
+    tiles, inputs = Tiles(*buffers[:4]), DenseInputs(*buffers[4:])
+    return attend_to_tiles(plan, spec, inputs, prefill_schedule(spec), tiles)[:2]
+
+
 def by_us(
-    name: str, causal: bool, mask: torch.Tensor | None, inputs: AttentionInputs
+    name: str, causal: bool, mask: torch.Tensor | None, inputs: DenseInputs
 ) -> harness.Step | None:
     backend, query_dtype, quant = OURS[name]
-    (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = inputs.q.shape, inputs.k.shape
-    call = AttentionCall(
-        target_of(inputs.q.device), BF16, batch, heads, kv_heads, q_len, kv_len,
-        dim, dim, dim**-0.5, query_dtype, BF16, causal, output_quant=quant,
-        mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
-    )  # fmt: skip
+    inputs = inputs._replace(mask=mask)
+    # `auto` may pick torch's kernel, and so gets torch's layout.
+    epilogue = Epilogue(quant, heads_first=name == "auto")
+    spec = describe_dense(
+        inputs, current_target(), inputs.q.shape[3] ** -0.5, causal, None, epilogue
+    )
+    spec = dataclasses.replace(spec, query_dtype=query_dtype)
     if backend == "auto":
-        route = select(call, Policy(), consents=True)
-        backend, call = route.backend, route.call
-    if BACKENDS[backend].unsupported(call):
+        backend, spec, *_ = select(spec, Policy(), is_fp8_already=True)
+    if BACKENDS[backend].unsupported(spec):
         return None
     if mask is not None:
-        tiling = prefill_tiling(call)
-        tiles, seen = summarize_mask(mask, tiling.rows, tiling.keys)
-        inputs = inputs._replace(mask=mask, tiles=tiles, seen=seen)
-        if call.quantizes_keys:
-            inputs = inputs._replace(key_groups=GROUP_KEYS(None, mask, q_len, kv_len, causal))
+        tiles, key_mask = SUMMARIZE_MASK(mask, *prefill_tiling(spec)[:2])
+        inputs = inputs._replace(tiles=tiles, key_mask=key_mask)
+        if spec.quantizes_keys:
+            groups = GROUP_KEYS(None, mask, spec.queries.length, spec.kv.length, causal)
+            inputs = inputs._replace(key_groups=groups)
     if name != "kernel":
-        heads_first = name == "auto"  # it may pick torch's kernel, and so gets torch's layout
-        return lambda: BACKENDS[backend].run(call, inputs, heads_first)
-    operands = quantized_tiles(call, inputs)
-    outputs = empty_outputs(inputs.q, dim)
-    return lambda: prefill(call, inputs, outputs, None, operands) or outputs
+        return functools.partial(execute, plan_call, *inputs, backend=backend, spec=spec)
+    operands = execute(plan_tiles, *inputs, spec=spec)
+    return functools.partial(execute, plan_kernel, *operands, *inputs, spec=spec)
 
 
 def dequantized(result: Any) -> torch.Tensor:

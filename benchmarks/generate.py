@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 import fa_fused
 import harness
 from fa_fused.scaled_linear import ScaledLinear
-from fa_kernels.kv_cache.fp8_cache import UNPACK
+from fa_kernels.kv_cache.op import UNPACK
 
 # Rounding differences grow through 32 random FP8 layers. Unrelated logits give 1.4.
 # Single steps scatter on both sides of the limit, so it applies to all of them together.

@@ -23,9 +23,11 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 import fa_fused
 import harness
 from fa_kernels.quant.cuda import quantize as cuda_quant
-from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.runtime.execute import execute
+from fa_kernels.runtime.plan import Plan
 
 # name: (granularity, producer, bytes moved for each element)
 KINDS = {
@@ -61,17 +63,23 @@ def program(kind: str, x: Tensor, scale: Tensor, other: Tensor, weight: Tensor) 
     return [(values / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale, *rest]
 
 
-def by_kernel(backend: str, elements: int, kind: str, *tensors: Tensor) -> tuple[Any, ...]:
+def plan_kernel(plan: Plan, *buffers: Any, backend: str, elements: int, kind: str) -> Any:
     granularity, producer, _ = KINDS[kind]
-    x, scale, other, weight = tensors
+    x, scale, other, weight = buffers
     size = group_size(x.shape[1]) if granularity == "group" else 0
     scheme = QuantScheme(granularity, group_size=size)
     weight = weight if producer and producer.is_norm else None
     inputs = QuantInputs(x, scale if scheme.is_static else None, producer and other, weight)
-    outputs = empty_quant_outputs(inputs, scheme, producer)
+    outputs = empty_quant_outputs(plan.empty, inputs, scheme, producer)
     with mock.patch.object(cuda_quant, "ELEMENTS", elements):
-        quantize_into(outputs, inputs, scheme, producer, backend, strict=True)
+        plan_quant(plan, outputs, inputs, scheme, producer, backend)
     return outputs.codes, scale if scheme.is_static else outputs.scales
+
+
+def by_kernel(backend: str, elements: int, kind: str, *tensors: Tensor) -> tuple[Any, ...]:
+    return execute(
+        plan_kernel, *tensors, strict=True, backend=backend, elements=elements, kind=kind
+    )
 
 
 def dequantized(results: Any) -> Tensor:

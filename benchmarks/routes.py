@@ -2,7 +2,7 @@
 
     python benchmarks/routes.py [--heads 32x8x128 12x12x64]
 
-The overheads in fa_kernels/backends are fitted to the times in the JSON file. The data is random
+The backends' overheads are fitted to the times in the JSON file. The data is random
 and normal, and a small case stays in the L2 cache, as it would in a model.
 """
 

@@ -1,7 +1,6 @@
 """A call does not depend on its caller's SDPA flags, thread, defaults or modes."""
 
 import contextlib
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,10 +8,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fa_fused
-from fa_kernels.attention.backends import BACKENDS
-from fa_kernels.attention.dispatch import Policy, route_for_sizes, select
-from fa_kernels.runtime import replay, tensor_map
+from fa_kernels.attention.dispatch import route_of_node
+from fa_kernels.attention.selection import BACKENDS, Policy, select
+from fa_kernels.runtime import tensor_map
 from fa_kernels.runtime.builds import BuildError
+from fa_kernels.runtime.execute import plan_cache
 from fa_kernels.runtime.target import NAMED_TARGETS
 from support import numerics, programs, routes
 from support.compiling import DEVICE, explain, random_qkv
@@ -107,11 +107,11 @@ def test_a_torch_kernel_that_refuses_counts_as_a_failed_build():
 def test_a_call_beyond_a_torch_kernels_limits_goes_elsewhere(target, changes, backend):
     q = torch.empty(1, 32, 8192, 128, dtype=torch.bfloat16, device="meta")
     call = routes.describe(q, q, q, causal=True, target=NAMED_TARGETS[target])
-    call = dataclasses.replace(call, **changes)
-    assert select(call, Policy(), consents=False).backend == backend
+    call = routes.changed(call, **changes)
+    assert select(call, Policy(), is_fp8_already=False).backend == backend
     # The same holds if the sizes were symbolic when the route was picked.
     for picked in ("cudnn", "flash"):
-        assert not BACKENDS[route_for_sizes(picked, call, False)[0]].unsupported(call)
+        assert not BACKENDS[route_of_node(call, picked, q.dtype, False).backend].unsupported(call)
 
 
 def test_flags_at_compile_time_change_no_route():
@@ -164,9 +164,9 @@ def test_a_new_thread_with_tensors_at_new_addresses(name, caplog):
     moved = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda") for x in inputs]
     for copy, x in zip(moved, inputs, strict=True):
         copy.copy_(x)
-    for is_replayed in (True, False):
-        if not is_replayed:
-            replay._recordings.clear()
+    for has_plan in (True, False):
+        if not has_plan:
+            plan_cache.cache_clear()
         tensor_map._encoded.cache_clear()
         assert torch.equal(on_a_new_thread(function, *moved), expected)
     assert not [line.message for line in caplog.records if line.name == "fa_fused"]
@@ -265,18 +265,3 @@ def test_compiling_under_a_mode(mode, attend):
     assert [site.fused for site in report.sites] == [True]
     ours, eager = (programs.dequantized(*result) for result in (report.output, program(*inputs)))
     assert numerics.relative_error(ours, eager) < numerics.FP8_BOTH
-
-
-def test_a_call_is_repeated_in_full_if_its_recorder_was_blind(monkeypatch):
-    monkeypatch.setattr(replay, "_can_record", lambda _: True)
-    monkeypatch.setattr(replay, "_recordings", {})
-
-    def count(tensors):
-        tensors[0].add_(1)
-        return ()
-
-    counter = torch.zeros(1)
-    with torch._C.DisableTorchFunction():
-        for _ in range(3):
-            replay.replayed(count, (counter,))
-    assert counter.item() == 3

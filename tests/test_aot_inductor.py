@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import fa_fused
-from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.kv_cache.reference.fp8_cache import pack
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
@@ -110,7 +110,7 @@ def serve_inputs():
 
 
 def unpack(codes, scales):
-    return packed.UNPACK(codes, scales, None, torch.bfloat16)
+    return UNPACK(codes, scales, None, torch.bfloat16)
 
 
 PROGRAMS = {

@@ -17,8 +17,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fa_fused
 from fa_kernels.attention import op as ops
-from fa_kernels.attention.backends import BACKENDS
-from fa_kernels.runtime import replay
+from fa_kernels.attention.selection import BACKENDS
 from support import numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.programs import E4M3, attend, dequantized, repeat_kv
@@ -104,11 +103,10 @@ def test_a_dynamic_prefill_graph_takes_a_few_queries_too(settings):
         inputs = *random_qkv(1, 2, q_len=q_len, kv_len=300, dim=64), padding
         with (
             torch.compiler.set_stance("default" if q_len == 41 else "fail_on_recompile"),
-            mock.patch.object(ops, "run_on", wraps=ops.run_on) as run_on,
-            mock.patch.object(replay, "_recordings", {}),
+            mock.patch.object(ops, "plan_attention", wraps=ops.plan_attention) as planner,
         ):
             out = compiled(*inputs)
-        name, call = run_on.call_args.args[:2]
+        name, call = planner.call_args.args[1][:2]
         assert BACKENDS[name].unsupported(call) is None
         assert call.query_dtype == (torch.int8 if settings and q_len == 41 else programs.E4M3)
         assert numerics.relative_error(out, program(*inputs)) < numerics.FP8_ATTENTION

@@ -19,8 +19,12 @@ from triton.runtime.errors import OutOfResources
 import fa_fused
 from fa_fused.compile import marking, pipeline
 from fa_kernels.attention import op as ops
-from fa_kernels.attention.backends import BACKENDS
-from support import numerics, programs
+from fa_kernels.attention.op import describe_dense
+from fa_kernels.runtime.builds import BuildError
+from fa_kernels.runtime.cuda_launch import CudaLaunch
+from fa_kernels.runtime.target import NAMED_TARGETS
+from fa_kernels.runtime.triton_launch import TritonLaunch
+from support import numerics, planning, programs
 from support.compiling import DEVICE, PLAN, explain, random_qkv
 from support.programs import attend, dequantized
 
@@ -140,9 +144,9 @@ def test_a_kernel_that_fails_to_build_is_replaced(error, strict, monkeypatch, ca
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(BACKENDS["triton"], "run", fail)
+    monkeypatch.setattr(TritonLaunch, "compile", fail)
+    monkeypatch.setattr("fa_kernels.attention.op.describe_dense", describe_for_sm90)
     monkeypatch.setattr("fa_kernels.runtime.builds._unbuildable", set())
-    monkeypatch.setattr("fa_kernels.runtime.replay._recordings", {})
     options = {"scale": 0.2, "backend": "triton", "query_dtype": torch.bfloat16, "strict": strict}
     for q_len in (40, 50):
         inputs = random_qkv(q_len=q_len)
@@ -151,6 +155,30 @@ def test_a_kernel_that_fails_to_build_is_replaced(error, strict, monkeypatch, ca
             exact = numerics.exact_attention(*inputs, scale=0.2)
             assert numerics.relative_error(out, exact) < numerics.MODEL_DTYPE
     assert len(warnings_in(caplog)) == (not strict)
+
+
+def test_a_second_pass_that_fails_to_build_leaves_attention_its_backend(monkeypatch, caplog):
+    def fail(*_):
+        raise BuildError("planted")
+
+    monkeypatch.setattr(CudaLaunch, "build", fail)
+    monkeypatch.setattr("fa_kernels.runtime.builds._unbuildable", set())
+    monkeypatch.setattr("fa_kernels.attention.epilogue.fastest_quant", lambda _: "cuda")
+    monkeypatch.setattr("fa_kernels.attention.op.describe_dense", describe_for_sm90)
+    inputs, route = random_qkv(), {"backend": "triton", "query_dtype": torch.bfloat16}
+    with planning.built_plans() as plans:
+        codes, scales = ops.ATTENTION(
+            *inputs, *[None] * 10, scale=0.2, output_quant="token", **route
+        )
+    assert planning.kernel_names(plans[-1]) == ["prefill_kernel", "quant_kernel"]
+    exact = numerics.exact_attention(*inputs, scale=0.2)
+    assert numerics.relative_error(codes.float() * scales[:, None], exact) < numerics.FP8_OUTPUT
+    (warning,) = warnings_in(caplog)
+    assert "this quant runs through the triton backend" in warning
+
+
+def describe_for_sm90(inputs, target, *options):
+    return describe_dense(inputs, target or NAMED_TARGETS["sm90"], *options)
 
 
 QUANTIZE = """
@@ -204,7 +232,7 @@ def test_two_threads_compile_at_once():
 
 COMPILE = """
 import sys, torch, fa_fused
-from support import numerics, programs, compiling
+from support import planning, numerics, programs, compiling
 
 def program(q, k, v):
     return programs.attend(q, k, v, is_causal=True)

@@ -36,7 +36,7 @@ def test_it_names_the_layer_and_the_reason_and_passes_strict(caplog):
     assert [(site.layer, site.fused) for site in report.sites] == [("first", True)]
     (missed,) = report.unmatched
     assert missed.layer == "second"
-    assert "logits go through clamp" in missed.reason
+    assert "logits go through `return (q @ k.mT).clamp(-2, 2)" in missed.reason
     assert missed.reason in str(report)
     assert f"second not understood: {missed.reason}" in caplog.text
     assert numerics.relative_error(report.output, program(*inputs)) < 2 * numerics.MODEL_DTYPE

@@ -4,7 +4,6 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from fa_fused.common.report import FusionError, QuantSite, Report, Site
-from fa_fused.compile import launching
 from fa_fused.compile.backend import backend, explain
 from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.quantize import quantize_fp8
@@ -33,8 +32,6 @@ __all__ = [
     "warmup",
     "workspace_bytes",
 ]
-
-launching.use_shortcuts()
 
 
 def __getattr__(name: str) -> Any:

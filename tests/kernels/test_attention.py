@@ -9,8 +9,9 @@ import math
 import pytest
 import torch
 
-from fa_kernels.attention.schedule import decode_plan
-from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.attention.schedule import split_schedule
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.kv_cache.reference.fp8_cache import pack
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
@@ -56,7 +57,7 @@ def test_head_counts(heads, kv_heads, q_len):
 
 
 def test_sections_of_heads_with_a_remainder(monkeypatch):
-    monkeypatch.setattr("fa_kernels.attention.schedule._L2_SECTION_BYTES", 2 * 70 * 64 * 2)
+    monkeypatch.setattr("fa_kernels.attention.schedule.L2_SECTION_BYTES", 2 * 70 * 64 * 2)
     check(random_qkv(5, 2, 1, 70), causal=True)
 
 
@@ -110,9 +111,9 @@ def test_fp8_cache(precision, cache_dtype, batch):
 def test_fused_quant_equals_a_separate_one(scheme, batch, q_len, kv_len):
     """In the epilogue, the merge or the light pass, for a head size that is no power of two."""
     inputs = random_qkv(batch, 3, 1, q_len, kv_len, 48)
-    assert (decode_plan(routes.describe(*inputs)).splits > 1) == (kv_len == 300)
+    assert (split_schedule(routes.describe(*inputs)).splits > 1) == (kv_len == 300)
     scale = torch.tensor([0.002], device=DEVICE) if scheme == "static" else None
-    codes, scales = routes.run("triton", *inputs, quant=scheme, out_scale=scale)
+    codes, scales, _ = routes.run("triton", *inputs, quant=scheme, out_scale=scale)
     plain = routes.run("triton", *inputs).out.transpose(1, 2).flatten(2)
     expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), scale)
     torch.testing.assert_close(scales, expected_scales, rtol=2**-7, atol=0)
@@ -144,7 +145,9 @@ def test_long_prefill(dim, precision):
 def test_torch_kernels(heads_first, quant):
     backend = "cudnn" if torch.cuda.get_device_capability()[0] in (9, 10) else "flash"
     inputs = random_qkv(2, 8, 2, 300, 400, 64)
-    out, scales = routes.run(backend, *inputs, heads_first and not quant, causal=True, quant=quant)
+    out, scales, _ = routes.run(
+        backend, *inputs, heads_first and not quant, causal=True, quant=quant
+    )
     assert out.is_contiguous() == (heads_first and not quant)
     out = out.transpose(1, 2).flatten(2)
     exact = numerics.exact_attention(*inputs, causal=True).transpose(1, 2).flatten(2)
@@ -182,14 +185,14 @@ def test_soft_cap_and_sinks(features, q_len, precision):
 def test_packed_cache(batch, dim, softcap, precision):
     q, k, v = random_qkv(batch, 4, 2, 1, 300, dim)
     k, v = k + 1, v * 2.0 ** torch.randint(-20, 12, (batch, 2, 300, 1), device=DEVICE)
-    centre = packed.centre_of(k)
+    centre = centre_of(k)
     (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
     options = {"k_scale": k_scale, "v_scale": v_scale, "k_centre": centre, "softcap": softcap}
     codes = k.view(E4M3), v.view(E4M3)
     out = routes.run("triton", q, *codes, query_dtype=PRECISIONS[precision], **options).out
     real = (
-        packed.UNPACK(k, k_scale, centre, torch.float32),
-        packed.UNPACK(v, v_scale, None, torch.float32),
+        UNPACK(k, k_scale, centre, torch.float32),
+        UNPACK(v, v_scale, None, torch.float32),
     )
     limit = numerics.FP8_OUTPUT if precision == "fp8" else numerics.MODEL_DTYPE
     assert numerics.relative_error(out, numerics.exact_attention(q, *real, softcap=softcap)) < limit

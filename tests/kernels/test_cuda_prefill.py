@@ -45,7 +45,7 @@ def test_masks(kind, q_len):
 
 
 def test_sections_of_heads_with_a_remainder(monkeypatch):
-    monkeypatch.setattr("fa_kernels.attention.schedule._L2_SECTION_BYTES", 2 * 300 * 128)
+    monkeypatch.setattr("fa_kernels.attention.schedule.L2_SECTION_BYTES", 2 * 300 * 128)
     check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)
 
 
@@ -73,7 +73,7 @@ def test_fused_quant_equals_a_separate_one(scheme, dim):
     inputs = random_qkv(2, 3, 1, 150, dim=dim)
     scale = {"static": 0.002, "static inverse=True": 500.0}.get(scheme)
     scale = scale and torch.tensor([scale], device="cuda")
-    codes, scales = routes.run("cuda", *inputs, query_dtype=E4M3, quant=scheme, out_scale=scale)
+    codes, scales, _ = routes.run("cuda", *inputs, query_dtype=E4M3, quant=scheme, out_scale=scale)
     plain = routes.run("cuda", *inputs, query_dtype=E4M3).out.transpose(1, 2).flatten(2)
     expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), scale)
     assert torch.equal(scales, expected_scales)

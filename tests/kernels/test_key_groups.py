@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from fa_kernels.attention.numerics import key_group_slots
 from fa_kernels.attention.reference import key_groups as reference
 from fa_kernels.attention.reference.centres import key_centres
-from fa_kernels.attention.schedule import key_group_slots
-from fa_kernels.attention.spec import AttentionInputs
+from fa_kernels.attention.spec import DenseInputs
 from fa_kernels.attention.triton import key_groups
-from support import numerics, routes
+from support import numerics, planning, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3
 
@@ -21,7 +21,8 @@ def grouped(module, bounds, mask, q_len, kv_len, causal=False):
     batch = max(len(x) for x in (bounds, mask) if x is not None)
     size = kv_len + 1 + 3 * key_group_slots(kv_len)
     groups = torch.zeros(batch, size, dtype=torch.int32, device=DEVICE)
-    module.group_keys(groups, bounds, mask, q_len, kv_len, causal)
+    fill = module.group_keys if module is reference else planning.on_tensors(module.group_keys)
+    fill(groups, bounds, mask, q_len, kv_len, causal)
     return groups
 
 
@@ -65,8 +66,8 @@ def test_a_bias_that_rope_turns_keeps_the_mean_as_its_centre():
     q, k, v = random_qkv(1, 2, 2, 4096, dim=64, dtype=torch.float32)
     angles = torch.linspace(0, 2, 4096, device=DEVICE)
     k[..., :2] += 100 * torch.stack([angles.cos(), angles.sin()], 1)
-    call, used = routes.describe(q, k, v, causal=True), torch.ones_like(k[..., :1]).bool()
-    centres = key_centres(call, AttentionInputs(q, k, v), k, used)
+    spec, used = routes.describe(q, k, v, causal=True), torch.ones_like(k[..., :1]).bool()
+    centres = key_centres(spec, DenseInputs(q, k, v), k, used)
     torch.testing.assert_close(centres, k.mean(2, True))
 
 

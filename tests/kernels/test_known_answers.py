@@ -6,11 +6,10 @@ import math
 import pytest
 import torch
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention import schedule
+from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.kv_cache.fp8_cache import centre_of
 from fa_kernels.kv_cache.reference.fp8_cache import pack
-from fa_kernels.runtime import replay
 from support import programs, routes
 from support.compiling import DEVICE, explain
 from support.programs import E4M3
@@ -26,9 +25,9 @@ ROUTES = [
         for s in ("decode", "prefill")
     ),
     *("triton-int8-prefill", "reference-int8-prefill", "imitation-fp8-prefill"),
-    *("triton-fp8-packed", "reference-fp8-packed"),
+    *("triton-fp8-fp8cache", "reference-fp8-fp8cache"),
 ]
-HOPPER_ROUTES = "cuda-fp8-prefill", "cuda-int8-prefill", "cuda-fp8-packed", "cudnn-16bit-prefill"
+HOPPER_ROUTES = "cuda-fp8-prefill", "cuda-int8-prefill", "cuda-fp8-fp8cache", "cudnn-16bit-prefill"
 
 
 def compiled(q, k, v, scale, query_dtype, bounds=None, mask=None, quant=None):
@@ -46,7 +45,7 @@ def compiled(q, k, v, scale, query_dtype, bounds=None, mask=None, quant=None):
     return out[:, None], scales
 
 
-def packed(q, k, v, options):
+def as_fp8_cache(q, k, v, options):
     is_masked = "bounds" in options or "mask" in options  # a cache would not hold their garbage
     centre = centre_of(k) * (not is_masked)
     (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
@@ -62,8 +61,7 @@ def attend(request, monkeypatch):
     backend, precision, shape = request.param.split("-")
     route = {"imitates": "cuda"} if backend == "imitation" else {}
     if shape == "unsplit":
-        monkeypatch.setattr(plan, "_MOST_SPLITS", 1)
-    monkeypatch.setattr(replay, "_recordings", {})
+        monkeypatch.setattr(schedule, "_MOST_SPLITS", 1)
 
     def run(logits, values, strength=1.0, scale=1.0, batch=1, **options):
         logits, values = (torch.as_tensor(x, device=DEVICE).float() for x in (logits, values))
@@ -72,7 +70,7 @@ def attend(request, monkeypatch):
         q[..., 0], k[..., 0] = strength, logits
         v = values[:, None].expand_as(k)
         inputs = [x.half().contiguous() for x in (q, k, v)]
-        inputs = packed(*inputs, options) if shape == "packed" else inputs
+        inputs = as_fp8_cache(*inputs, options) if shape == "fp8cache" else inputs
         options |= {"scale": scale, "query_dtype": QUERY_DTYPES[precision], **route}
         if backend in BACKENDS:
             if reason := BACKENDS[backend].unsupported(routes.describe(*inputs, **options)):
@@ -80,7 +78,7 @@ def attend(request, monkeypatch):
         elif backend == "compiled" and "sinks" in options:
             pytest.skip("SDPA has no sinks")
         by = compiled if backend == "compiled" else functools.partial(routes.run, backend)
-        out, scales = by(*inputs, **options)
+        out, scales = by(*inputs, **options)[:2]
         out = out.float() * scales if options.get("quant") else out.float()
         assert (out == out[:, :, :1, :1]).all(), out
         return out[:, 0, 0, 0].tolist()
@@ -89,7 +87,7 @@ def attend(request, monkeypatch):
     run.approx = lambda x: pytest.approx(
         x, rel=0.04 if request.param.endswith("8-prefill") else 0.003 + run.scale_rounding
     )
-    run.scale_rounding = 2**-8 if shape == "packed" else 0  # its scales are bf16
+    run.scale_rounding = 2**-8 if shape == "fp8cache" else 0  # its scales are bf16
     run.backend = backend
     return run
 
@@ -128,7 +126,7 @@ def test_no_scale_of_one_is_assumed(attend, value):
 
 @pytest.mark.parametrize("splits", [2, 8])
 def test_a_sink_counts_once(attend, splits, monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_SPLITS", min(splits, plan._MOST_SPLITS))
+    monkeypatch.setattr(schedule, "_MOST_SPLITS", min(splits, schedule._MOST_SPLITS))
     sinks = torch.tensor([math.log(4096)], device=DEVICE)
     assert attend([0] * 4096, [1] * 4096, sinks=sinks) == attend.approx([0.5])
 

@@ -3,9 +3,20 @@ import math
 import pytest
 import torch
 
+from fa_kernels.attention.mask import SUMMARIZE_MASK
 from fa_kernels.attention.reference import mask as reference
 from fa_kernels.attention.triton import mask_summary
+from support import planning
 from support.compiling import DEVICE
+
+
+def summarize(module, mask, rows, keys):
+    tiles, key_mask = (x.fill_(1) for x in SUMMARIZE_MASK(mask, rows, keys))
+    fill = (
+        module.summarize_mask if module is reference else planning.on_tensors(module.summarize_mask)
+    )
+    fill(tiles, key_mask, mask, rows, keys)
+    return tiles, key_mask
 
 
 def meaningful(tiles, key_tiles):
@@ -19,9 +30,9 @@ def test_format(module):
     # Six tiles: partly visible, hidden, visible, visible, hidden, and a short one that is visible.
     keys = torch.arange(5 * 16 + 3, device=DEVICE)
     mask = torch.isin(keys // 16, torch.tensor([2, 3, 5], device=DEVICE)) | (keys == 4)
-    tiles, seen = module.summarize_mask(mask[None, None, None], 64, 16)
+    tiles, key_mask = summarize(module, mask[None, None, None], 64, 16)
     assert meaningful(tiles, 6) == [[2, 4, *(0, 1, 1, 2, 3, 3, 4), *(0, 2, 3, 5)]]
-    assert torch.equal(seen[0], mask)
+    assert torch.equal(key_mask[0], mask)
 
 
 @pytest.mark.parametrize("kind", ["bool", "-inf", "finfo.min"])
@@ -34,7 +45,7 @@ def test_triton_equals_reference(shape, kind):
     mask[0, -1, -1] = False
     if kind != "bool":
         mask = torch.where(mask, 0, -math.inf if kind == "-inf" else -65504).half()
-    (tiles, seen), expected = (m.summarize_mask(mask, 64, 64) for m in (mask_summary, reference))
+    (tiles, key_mask), expected = (summarize(m, mask, 64, 64) for m in (mask_summary, reference))
     key_tiles = -(-kv_len // 64)
     assert meaningful(tiles, key_tiles) == meaningful(expected[0], key_tiles)
-    assert torch.equal(seen, expected[1])
+    assert torch.equal(key_mask, expected[1])

@@ -12,7 +12,7 @@ from fa_kernels.kv_cache.reference import write as reference_heads
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.kv_cache.triton import fp8_cache as packing
 from fa_kernels.kv_cache.triton import write as heads
-from support import paging, routes
+from support import paging, planning, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3
 
@@ -35,7 +35,7 @@ def assert_saturated(out, v):
 @pytest.mark.parametrize("quant", [None, "group group_size=64"])
 def test_prefill(backend, query_dtype, quant):
     q, k, v = largest_values(40, 40)
-    out, scales = routes.run(backend, q, k, v, query_dtype=query_dtype, quant=quant)
+    out, scales, _ = routes.run(backend, q, k, v, query_dtype=query_dtype, quant=quant)
     assert_saturated(out.float() * scales.view(2, 40, 4, 1).transpose(1, 2) if quant else out, v)
 
 
@@ -69,16 +69,20 @@ def test_an_infinite_value_is_not_hidden(backend):
     assert (routes.run(backend, q, k, v).out[..., 5] == math.inf).all()
 
 
-@pytest.mark.parametrize("module", [reference_packing, packing])
-def test_unpacking(module):
+@pytest.mark.parametrize(
+    "unpack", [reference_packing.unpack_into, planning.on_tensors(packing.unpack)]
+)
+def test_unpacking(unpack):
     _, _, x = largest_values(1, 20)
     x[..., ::3] = 0
     centre, out = torch.zeros_like(centre_of(x)), torch.empty_like(x)
-    module.unpack_into(out, *reference_packing.pack(x, centre), centre)
+    unpack(out, *reference_packing.pack(x, centre), centre)
     torch.testing.assert_close(out.float(), x.float(), rtol=0, atol=0.1 * LARGEST)
 
 
-@pytest.mark.parametrize("module", [reference_heads, heads])
+@pytest.mark.parametrize(
+    "write_heads", [reference_heads.write_heads, planning.on_tensors(heads.write_heads)]
+)
 @pytest.mark.parametrize(
     ("dtype", "size", "scale", "turn"),
     [
@@ -88,13 +92,13 @@ def test_unpacking(module):
         (torch.float16, 6e4, None, 0.7),
     ],
 )
-def test_writes_to_an_fp16_cache(module, dtype, size, scale, turn):
+def test_writes_to_an_fp16_cache(write_heads, dtype, size, scale, turn):
     x = torch.tensor([size, -size, math.nan], device=DEVICE).to(dtype)[:, None].repeat(1, 1, 1, 64)
     cache = torch.zeros(1, 1, 3, 64, dtype=torch.float16, device=DEVICE)
     table = turn and torch.full((1, 1, 1, 64), turn, device=DEVICE)
     write = Write(x, cache, "slot", scale and torch.tensor([scale], device=DEVICE))
     slots = torch.arange(3, device=DEVICE)
-    module.write_heads(None, write, None, slots, turn and Tables(Rotation(32), table, table))
+    write_heads(None, write, None, slots, turn and Tables(Rotation(32), table, table))
     assert cache[0, 0, :2, -1].tolist() == [LARGEST, -LARGEST]
     assert cache[0, 0, 2].isnan().all()
 

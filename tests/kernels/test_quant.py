@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention.epilogue import quantized_output
+from fa_kernels.attention.spec import Epilogue, empty_outputs
 from fa_kernels.quant import reference
-from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
-from support import numerics, programs
+from fa_kernels.quant.spec import Producer, QuantInputs, QuantOutputs, empty_quant_outputs
+from support import numerics, planning, programs
 from support.compiling import DEVICE
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -25,9 +25,9 @@ def run(backend, x, scheme, given=None, producer=None, other=None, weight=None):
     """On a CPU, "triton" is its interpreter."""
     given = None if given is None else torch.tensor([given], device=DEVICE)
     inputs, scheme = QuantInputs(x, given, other, weight), QuantScheme.parse(scheme)
-    outputs = empty_quant_outputs(inputs, scheme, producer)
+    outputs = empty_quant_outputs(inputs.x.new_empty, inputs, scheme, producer)
     outputs.codes.view(torch.uint8).fill_(0x7F), outputs.scales.fill_(math.nan)
-    quantize_into(outputs, inputs, scheme, producer, backend, strict=True)
+    planning.run(plan_quant, outputs, inputs, scheme, producer, backend)
     return outputs
 
 
@@ -90,7 +90,9 @@ def test_wide_tokens(backend, width):
 @pytest.mark.parametrize("scheme", [*DYNAMIC, "group group_size=24"])
 def test_attention_output_that_is_not_laid_out_by_token(scheme):
     out, scheme = torch.randn(3, 4, 17, 24, device=DEVICE).bfloat16(), QuantScheme.parse(scheme)
-    codes, scales = quantized_output(out, scheme, None)
+    codes, scales, _ = empty_outputs(out.new_empty, out, 24, Epilogue(scheme))
+    tensors = QuantOutputs(codes.transpose(1, 2), scales), QuantInputs(out.transpose(1, 2))
+    planning.run(plan_quant, *tensors, scheme, None, "triton")
     expected = reference.quantize(out.transpose(1, 2).flatten(2), scheme, None)
     assert torch.equal(codes.transpose(1, 2).flatten(2).float(), expected[0].float())
     assert torch.equal(scales, expected[1])

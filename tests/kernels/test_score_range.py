@@ -1,5 +1,6 @@
 """The CUDA prefill kernels add up Q x K in fp16. Its short range must show in no result."""
 
+import dataclasses
 import math
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from fa_kernels.attention.paged_op import describe_paged
 from fa_kernels.attention.reference.backend import ReferenceBackend
 from fa_kernels.attention.spec import PagedInputs
-from support import numerics, paging, routes
+from support import numerics, paging, planning, routes
 from support.compiling import DEVICE
 from support.programs import E4M3
 
@@ -30,8 +31,8 @@ def paged(backend, q, k, v, scale, q_scale=None):
     if backend == "cuda":
         return paging.run(backend, q, *cache, scale=scale, **options)[0, 0].cpu()
     inputs = PagedInputs(q, *cache, **options)
-    call = describe_paged(inputs, None, scale, None, None, E4M3)
-    return ReferenceBackend("cuda").run_paged(call, inputs).out[0, 0].cpu()
+    spec = dataclasses.replace(describe_paged(inputs, None, scale), query_dtype=E4M3)
+    return planning.run(ReferenceBackend("cuda").plan, spec, inputs, None)[0][0, 0].cpu()
 
 
 def columns(values, dim=128):

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention import schedule as plan
+from fa_kernels.attention import schedule
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.runtime import replay
 from support import numerics, paging
 from support.compiling import DEVICE
 from support.paging import E4M3, paged, running_count
@@ -176,8 +175,7 @@ class TestKnownAnswers:
 
     @pytest.mark.parametrize("splits", [1, 2, 8])
     def test_a_sink_counts_once(self, backend, dtype, splits, monkeypatch):
-        monkeypatch.setattr(plan, "_MOST_SPLITS", splits)
-        monkeypatch.setattr(replay, "_recordings", {})
+        monkeypatch.setattr(schedule, "_MOST_SPLITS", splits)
         length = 4096 if DEVICE == "cuda" else 1024
         cache = paged([known([0] * length, [1] * length)], dtype=dtype)
         sinks = torch.tensor([math.log(length)], device=DEVICE)
@@ -211,8 +209,7 @@ class TestOnGpu:
     @ROUTES
     @pytest.mark.parametrize("tokens", [1, 70])
     def test_sums_stay_exact_in_one_split_of_128k_keys(self, backend, dtype, tokens, monkeypatch):
-        monkeypatch.setattr(plan, "_MOST_SPLITS", 1)
-        monkeypatch.setattr(replay, "_recordings", {})
+        monkeypatch.setattr(schedule, "_MOST_SPLITS", 1)
         cache = paged([known(torch.zeros(131072), torch.full((131072,), 1.875))], dtype=dtype)
         edges = running_count([tokens]) if tokens > 1 else None
         out = paging.run(backend, e0(tokens), *cache, cu_seqlens_q=edges)

@@ -7,15 +7,19 @@ import fa_fused
 from fa_kernels.kv_cache.reference import write as reference
 from fa_kernels.kv_cache.spec import Write
 from fa_kernels.kv_cache.triton import write as heads
-from support import numerics, paging
+from support import numerics, paging, planning
 from support.compiling import DEVICE
 from support.paging import E4M3
 
 
-@pytest.mark.parametrize("module", [heads, reference], ids=["triton", "reference"])
+@pytest.mark.parametrize(
+    "write_heads",
+    [planning.on_tensors(heads.write_heads), reference.write_heads],
+    ids=["triton", "reference"],
+)
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16])
-def test_only_slots_inside_the_cache_change(module, together, dtype):
+def test_only_slots_inside_the_cache_change(write_heads, together, dtype):
     buffer = torch.ones(2, 4, 16, 9, 24, device=DEVICE).to(dtype)
     k_cache, v_cache = buffer[:, 1:3].transpose(2, 3)
     k, v = (torch.randn(2, 5, 24, 9, device=DEVICE) * 200).bfloat16().mT
@@ -26,7 +30,7 @@ def test_only_slots_inside_the_cache_change(module, together, dtype):
         for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale))
     ]
     for pair in [writes] if together else [(write, None) for write in writes]:
-        module.write_heads(None, *pair, slots, None)
+        write_heads(None, *pair, slots, None)
     expected = torch.ones_like(buffer, dtype=torch.float32)
     values = torch.stack([k.float() / k_scale[:, None], v.float() / v_scale])
     values = values.clamp(-448, 448) if dtype == E4M3 else values

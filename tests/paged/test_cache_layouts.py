@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention.backends import backend_for
+from fa_kernels.attention.backend import with_tokens
 from fa_kernels.attention.paged_op import describe_paged
-from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.attention.selection import backend_for
+from fa_kernels.attention.spec import PagedInputs, Queries
 from fa_kernels.runtime.target import NAMED_TARGETS
 from support import numerics, paging
 from support.paging import E4M3, running_count
@@ -45,7 +46,7 @@ def decode_call(layout, dtype, target):
     tables = torch.zeros(1, 1, dtype=torch.int32)
     cache = empty_cache(layout, dtype, "cpu")
     inputs = PagedInputs(torch.zeros(1, 8, DIM).half(), cache, cache, tables, tables[0])
-    return describe_paged(inputs, NAMED_TARGETS[target], None, None, None)
+    return describe_paged(inputs, NAMED_TARGETS[target])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -66,11 +67,13 @@ def test_the_layouts_that_trtllm_declines(target, dtype, takes_any_strides, layo
     assert ("multiples of the head size" in reason) == (is_padded and not takes_any_strides)
 
 
-@pytest.mark.parametrize(("q_len", "most"), [(1, 32768), (None, 16384)])
-def test_cudnn_declines_a_batch_that_rounds_up_past_a_grid(q_len, most):
+@pytest.mark.parametrize(("layout", "most"), [("dense", 32768), ("ragged", 16384)])
+def test_cudnn_declines_a_batch_that_rounds_up_past_a_grid(layout, most):
     call = decode_call("dense", torch.float16, "sm90")
-    call = dataclasses.replace(call, kv_heads=1, q_len=q_len)
-    largest, beyond = (call.resized(batch, batch) for batch in (most, most + 1))
+    call = dataclasses.replace(call, kv_heads=1, queries=Queries(layout, 1))
+    largest, beyond = (
+        with_tokens(call, batch, batch, call.kv.length) for batch in (most, most + 1)
+    )
     cudnn = backend_for("cudnn", call)
     assert cudnn.padded_sizes(largest)[0] <= 65535 < cudnn.padded_sizes(beyond)[0]
     assert "sequences" not in (cudnn.unsupported(largest) or "")

@@ -9,10 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.cuda import paged as launcher
-from fa_kernels.runtime import replay
-from support import numerics, paging
+from fa_kernels.attention.cuda import schedule
+from fa_kernels.attention.paged_op import describe_paged, eager_route
+from fa_kernels.attention.selection import BACKENDS
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.runtime.execute import plan_cache
+from fa_kernels.runtime.target import current_target
+from support import numerics, paging, planning
 from support.paging import E4M3, paged, running_count
 from support.properties import for_examples
 
@@ -25,22 +28,22 @@ COUNTS = [1500, 1, 0, 520, 129, 1024, 513]
 
 @contextlib.contextmanager
 def preparing(prepares):
-    """Yields the launches."""
+    """Yields the plans."""
+    plan_cache.cache_clear()
     with (
-        mock.patch.object(plan, "_LEAST_GATHERING_ROWS", 256 if prepares else 1 << 30),
-        mock.patch.object(plan, "sorts_row_tiles", lambda _: prepares),
-        mock.patch.object(replay, "_recordings", {}),
-        mock.patch.object(launcher, "launch", wraps=launcher.launch) as launch,
+        mock.patch.object(schedule, "LEAST_GATHERING_ROWS", 256 if prepares else 1 << 30),
+        mock.patch.object(schedule, "sorts_row_tiles", lambda _: prepares),
+        planning.built_plans() as plans,
     ):
-        yield launch.call_args_list
+        yield plans
 
 
 def both_ways(q, *cache, **options):
     results = []
-    for ahead in (["paged_order", "paged_gather"], []):
-        with preparing(bool(ahead)) as launches:
+    for ahead in (["paged_order.cu", "paged_gather.cu"], []):
+        with preparing(bool(ahead)) as plans:
             results.append(paging.run("cuda", q, *cache, **options))
-        assert [launch.args[0] for launch in launches] == [*ahead, "paged_prefill"]
+        assert [planning.kernel_names(plan) for plan in plans] == [[*ahead, "paged_prefill.cu"]]
     assert torch.equal(*results)
     return results[0]
 
@@ -87,9 +90,15 @@ def test_edges_that_do_not_rise_spoil_no_later_call():
 
 def test_the_longest_row_tiles_come_first():
     q, sequences = batch(2, 2, 64)
-    with preparing(True) as launches:
-        paging.run("cuda", q, *paged(sequences), cu_seqlens_q=running_count(COUNTS))
-    order, steps = launches[0].kwargs["order"].tolist(), collections.defaultdict(int)
+    inputs = PagedInputs(q, *paged(sequences), running_count(COUNTS))
+    spec = eager_route(describe_paged(inputs, current_target()), "cuda").spec
+
+    def up_to_the_order(plan, inputs):
+        BACKENDS["cuda"].plan(plan, spec, inputs, None)
+        return plan.steps[0][0].params["order"]
+
+    with preparing(True):
+        order, steps = planning.run(up_to_the_order, inputs).tolist(), collections.defaultdict(int)
     for index, (length, count) in enumerate(zip(LENGTHS, COUNTS, strict=True)):
         for row in range(0, count, 128):
             end = length - count + min(row + 128, count)

@@ -1,5 +1,6 @@
 """After `warmup`, no call within its limits compiles."""
 
+import dataclasses
 import itertools
 import random
 from unittest import mock
@@ -9,33 +10,31 @@ import torch
 import triton
 
 import fa_fused
-from fa_kernels.attention import paged_op as paged_ops
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.backends import BACKENDS
-from fa_kernels.attention.cuda import decode as cuda_decode
-from fa_kernels.attention.cuda import paged as cuda_paged
-from fa_kernels.attention.dispatch import backend_for_sizes
+from fa_kernels.attention import paged_op
+from fa_kernels.attention.backend import with_tokens
+from fa_kernels.attention.cuda.schedule import decode_schedule, prefill_schedule
+from fa_kernels.attention.dispatch import route_of_node
+from fa_kernels.attention.schedule import split_schedule
 from fa_kernels.attention.spec import PagedInputs
-from fa_kernels.attention.triton import merge, paged
-from fa_kernels.quant.triton import quantize as quant
-from fa_kernels.runtime import builds as compiles
-from fa_kernels.runtime import replay
+from fa_kernels.runtime import builds, execute
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.cuda_launch import CudaLaunch
 from fa_kernels.runtime.target import NAMED_TARGETS
+from fa_kernels.runtime.triton_launch import TritonLaunch
 from support.paging import E4M3, running_count
 
 
 @pytest.fixture(autouse=True)
 def _cold(monkeypatch):
-    monkeypatch.setattr(compiles, "_is_warm", False)
-    monkeypatch.setattr(compiles, "_built", set())
-    monkeypatch.setattr(replay, "_recordings", {})
+    monkeypatch.setattr(builds, "_is_warm", False)
+    monkeypatch.setattr(builds, "_built", set())
 
 
 def specialization(argument):
     """What Triton tells apart in an argument that is no constant."""
     if isinstance(argument, tuple):
         return tuple(map(specialization, argument))
-    if isinstance(argument, torch.Tensor):
+    if isinstance(argument, Buffer):
         return argument.dtype
     return (argument == 1, argument % 16 == 0) if isinstance(argument, int) else type(argument)
 
@@ -44,21 +43,23 @@ def specialization(argument):
 def planned_for_hopper(monkeypatch):
     """Calls on meta tensors are planned as on an H100. A launch only notes its kernel variant."""
 
-    def by_triton(kernel, grid, *args, **constants):
+    def by_triton(launch):
+        kernel, _, args, constants = launch
         free = kernel.do_not_specialize if isinstance(kernel, triton.JITFunction) else None
         free = free or getattr(kernel, "kwargs", {}).get("do_not_specialize") or ()
         pairs = zip(kernel.arg_names, args, strict=False)
         kinds = tuple(specialization(argument) for name, argument in pairs if name not in free)
-        compiles.note(kernel.__name__, (kinds, *constants.items()))
+        builds.note(kernel.__name__, (kinds, *constants.items()))
+        return lambda *_: None
 
-    def by_cuda(name, constants, *_, **__):
-        compiles.note(name, tuple(constants.items()))
+    def by_cuda(launch):
+        builds.note(launch.source, tuple(launch.constants.items()))
+        return lambda *_: None
 
-    for module in (merge, paged, quant):
-        monkeypatch.setattr(module, "launch", by_triton)
-    for module in (cuda_decode, cuda_paged):
-        monkeypatch.setattr(module, "launch", by_cuda)
-    monkeypatch.setattr(paged_ops, "target_of", lambda _: NAMED_TARGETS["sm90"])
+    monkeypatch.setattr(TritonLaunch, "build", by_triton)
+    monkeypatch.setattr(CudaLaunch, "build", by_cuda)
+    for module in (paged_op, execute):
+        monkeypatch.setattr(module, "target_of", lambda _: NAMED_TARGETS["sm90"])
 
 
 def attend(batch, tokens, width, dtype=E4M3, heads=32, output_quant=None, **options):
@@ -68,8 +69,8 @@ def attend(batch, tokens, width, dtype=E4M3, heads=32, output_quant=None, **opti
         cache, tables = torch.empty(9, 8, 64, 128, dtype=dtype), torch.empty(batch, width).int()
         edges = tokens and tables.new_empty(batch + 1)
     inputs = PagedInputs(q, cache, cache, tables, tables[:, 0], edges)
-    route = {"backend": "cuda", "query_dtype": dtype, "by_size": True} | options
-    paged_ops._routed_paged_attention(*inputs, output_quant=output_quant, **route)
+    route = {"backend": "cuda", "query_dtype": dtype, "by_size": "backend" not in options} | options
+    paged_op._attend(*inputs, output_quant=output_quant, **route)
 
 
 @pytest.mark.parametrize(
@@ -92,19 +93,19 @@ def test_the_planner_reaches_nothing_else(layer):
     )
     # Every size through the planner, and one size of each distinct plan through the launcher.
     seen, ran = set(), 0
-    with mock.patch.object(paged_ops, "run_on") as planned:
-        attend(1, None, 1, **layer)
-    call = planned.call_args.args[1]
+    with mock.patch.object(paged_op, "plan_attention", wraps=paged_op.plan_attention) as planner:
+        attend(1, None, 1, **layer), attend(1, 1, 1, **layer)
+    decode, ragged = (call.args[1].spec for call in planner.call_args_list)
     decodes = itertools.product(range(1, 141), [None], range(1, 321))
     counts = [*range(1, 901), *range(901, 4501, 59)]
     prompts = itertools.product((1, 2, 3, 9, 17, 140), counts, (1, 4, 6, 18, 66, 130, 320))
     for batch, tokens, width in itertools.chain(decodes, prompts):
-        q_len = None if tokens else 1
-        sized = call.resized(batch, tokens or batch, kv_len=64 * width, q_len=q_len)
-        backend = BACKENDS[backend_for_sizes(layer.get("backend", "cuda"), sized, must_profit=True)]
-        launch = backend.paged_plan(sized)
-        ahead = tokens and (plan.sorts_row_tiles(sized), plan.gathered_shape(sized)[0] > 0)
-        key = backend, q_len, launch.tiling, launch.splits, ahead, batch == 1, tokens == 1
+        sized = with_tokens(ragged if tokens else decode, batch, tokens, 64 * width)
+        node = layer.get("backend", "cuda"), sized.query_dtype, "backend" not in layer
+        backend = route_of_node(dataclasses.replace(sized, query_dtype=sized.dtype), *node).backend
+        by_cuda = prefill_schedule if tokens else decode_schedule
+        *schedule, gathered = (by_cuda if backend == "cuda" else split_schedule)(sized)
+        key = backend, sized.is_ragged, *schedule, gathered > 0, batch == 1, tokens == 1
         if key not in seen:
             seen.add(key)
             attend(batch, tokens, width, **layer)

@@ -1,5 +1,6 @@
-"""`workspace_bytes` against what the launcher really allocates."""
+"""`workspace_bytes` against what a plan really allocates."""
 
+import dataclasses
 import gc
 from unittest import mock
 
@@ -7,42 +8,36 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention.backends import BACKENDS
 from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.attention.spec import PagedInputs
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import NAMED_TARGETS
-from support.compiling import DEVICE
+from support import planning
 from support.paging import E4M3
 
 SHAPE = (32, 8, 128)
 
 
 def allocated(batch, length, tokens=None, window=None, quant=None, backend="triton"):
-    """The bytes of all allocations but the results. Only the launches are left out."""
-    q = torch.empty(tokens or batch, 32, 128, dtype=torch.bfloat16, device=DEVICE)
-    cache = torch.empty(1, 8, 64, 128, dtype=E4M3, device=DEVICE)
-    tables = torch.empty(batch, length // 64, dtype=torch.int32, device=DEVICE)
+    """The bytes of all allocations but the results, in a run without the launches."""
+    q = torch.empty(tokens or batch, 32, 128, dtype=torch.bfloat16, device="meta")
+    cache = q.new_empty(1, 8, 64, 128, dtype=E4M3)
+    tables = q.new_empty(batch, length // 64, dtype=torch.int32)
     inputs = PagedInputs(
         q, cache, cache, tables, tables[:, 0], tokens and tables.new_empty(batch + 1)
     )
-    scheme = quant and QuantScheme(quant)
-    call = describe_paged(inputs, NAMED_TARGETS["sm90"], None, window, None, E4M3, scheme)
-    made, new_empty = [], torch.Tensor.new_empty
-
-    def note(*args, **kwargs):
-        made.append(new_empty(*args, **kwargs))
-        return made[-1]
-
-    with (
-        mock.patch.object(torch.Tensor, "new_empty", note),
-        mock.patch("fa_kernels.attention.triton.paged.launch"),
-        mock.patch("fa_kernels.attention.cuda.decode.launch"),
-        mock.patch("fa_kernels.attention.cuda.paged.launch"),
-        mock.patch("fa_kernels.attention.triton.merge.launch"),
-        mock.patch("fa_kernels.quant.triton.quantize.launch"),
-    ):
-        results = BACKENDS[backend].run_paged(call, inputs)
+    spec = describe_paged(
+        inputs, NAMED_TARGETS["sm90"], None, window, None, quant and QuantScheme(quant)
+    )
+    spec = dataclasses.replace(spec, query_dtype=E4M3)
+    plan, arguments = planning.plan_of(
+        BACKENDS[backend].plan, spec, inputs, None, target=spec.target
+    )
+    made, empty = [], torch.empty_strided
+    plan.steps.clear()
+    with mock.patch("torch.empty_strided", lambda *a, **k: made.append(empty(*a, **k)) or made[-1]):
+        results = plan.build(q.device)(arguments)
     return sum(tensor.nbytes for tensor in made) - sum(tensor.nbytes for tensor in results)
 
 

@@ -168,5 +168,8 @@ def test_left_alone(name):
 def test_dropout_is_left_alone():
     q, k, v = random_qkv()
     report = explain(lambda *qkv: sdpa(*qkv, dropout_p=0.5), q, k, torch.ones_like(v))
-    assert (report.sites[0].fused, report.sites[0].reason) == (False, "dropout is on")
+    assert (report.sites[0].fused, report.sites[0].reason) == (
+        False,
+        "dropout is on; call model.eval()",
+    )
     assert report.output.float().std() > 0.05

@@ -136,7 +136,7 @@ in2: bf16[2,2,40,32]
 in3: bool[2,40]
 t0: i32[10], bool[2,40] = fa_fused.summarize_mask(view(in3), 64, 128)
 t1: i32[2,71] = fa_fused.group_keys(mask=view(in3), q_len=40, kv_len=40, causal=True)
-t2: e4m3[2,4,40,32], f32[2,40,1] = fa_fused.attention(in0, in1, in2, mask=view(in3), tiles=t0[0], seen=t0[1], key_groups=t1, scale=0.176777, backend='triton', query_dtype=e4m3, causal=True, output_quant='token scale_dtype=bfloat16', emulate='sm90')
+t2: e4m3[2,4,40,32], f32[2,40,1] = fa_fused.attention(in0, in1, in2, mask=view(in3), tiles=t0[0], key_mask=t0[1], key_groups=t1, scale=0.176777, backend='triton', query_dtype=e4m3, causal=True, output_quant='token scale_dtype=bfloat16', emulate='sm90')
 return view(t2[0]), t2[1]
 # fully fused""",
     )
@@ -167,7 +167,7 @@ t10: i32[1,1] = cast(t9)
 t11: i32[1,2] = cat([t8, t10], 1)
 t12: e4m3[2,4,1,32], f32[2,1,1] = fa_fused.attention(in0, in1, in2, bounds=view(t6), span=t11, scale=0.176777, backend='triton', query_dtype=bf16, output_quant='token scale_dtype=bfloat16', emulate='sm90')
 return view(t12[0]), t12[1]
-# an 8-bit query would not be faster: decode is bound by reading its 16-bit K and V""",
+# an 8-bit query would not be faster: decode is bound by reading its 16-bit K and V (fp8_attention='always' forces one)""",
     )
 
 

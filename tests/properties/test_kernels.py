@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import QuantInputs, empty_quant_outputs
-from support import numerics, paging, routes
+from support import numerics, paging, planning, routes
 from support.compiling import DEVICE, random_qkv
 from support.programs import E4M3, dequantized
 from support.properties import for_examples
@@ -183,8 +183,10 @@ def test_quant(route, variant, request):
             )
         else:
             scheme = QuantScheme(granularity, group_size=size * (granularity == "group"))
-            codes, scales, _ = outputs = empty_quant_outputs(QuantInputs(x), scheme, None)
-            quantize_into(outputs, QuantInputs(x), scheme, None, backend, strict=True)
+            codes, scales, _ = outputs = empty_quant_outputs(
+                x.new_empty, QuantInputs(x), scheme, None
+            )
+            planning.run(plan_quant, outputs, QuantInputs(x), scheme, None, backend)
         groups = x.double().reshape(scales.numel(), -1)
         steps = (groups.abs().amax(1, True) / 448).clamp(min=2.0**-126)
         torch.testing.assert_close(scales.double().view(-1, 1), steps, rtol=2**-23, atol=0)

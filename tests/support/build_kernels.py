@@ -1,22 +1,26 @@
 """Builds the kernels of some calls for one GPU and prints their resources. Run as a module."""
 
+import dataclasses
 import json
 import sys
 
 import torch
 
-from fa_kernels.attention.backends import BACKENDS
+from fa_kernels.attention.mask import _plan_groups, _plan_summary
 from fa_kernels.attention.paged_op import describe_paged
-from fa_kernels.attention.spec import PagedInputs
-from fa_kernels.attention.vendor import safe_inputs as library_inputs
+from fa_kernels.attention.schedule import prefill_tiling
+from fa_kernels.attention.selection import BACKENDS
+from fa_kernels.attention.spec import DenseInputs, PagedInputs
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
-from fa_kernels.kv_cache.triton.fp8_cache import unpack_into
+from fa_kernels.kv_cache.triton.fp8_cache import unpack
 from fa_kernels.kv_cache.triton.write import write_heads
-from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
 from fa_kernels.runtime.target import NAMED_TARGETS
-from support import offline, programs, routes
+from support import offline, planning, programs, routes
+
+# Each of these yields planners, with their arguments.
 
 
 def quant(target, backend, scheme, producer=None):
@@ -24,8 +28,8 @@ def quant(target, backend, scheme, producer=None):
     producer = producer and Producer(producer)
     weight = x[0] if producer and producer.is_norm else None
     inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
-    outputs = empty_quant_outputs(inputs, scheme, producer)
-    quantize_into(outputs, inputs, scheme, producer, backend, strict=True)
+    outputs = empty_quant_outputs(x.new_empty, inputs, scheme, producer)
+    yield plan_quant, outputs, inputs, scheme, producer, backend
 
 
 def heads(target, place, **rotation):
@@ -34,11 +38,10 @@ def heads(target, place, **rotation):
     stored = Write(x, cache, place, scale, x[0, 0, 0])
     if place == "run":
         stored = Write(x, x.byte(), place, x[..., :1], centre=torch.zeros(1, 8, 3, 128))
-        unpack_into(x, stored.out, stored.scale, stored.centre)
+        yield unpack, x, stored.out, stored.scale, stored.centre
     tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
-    write_heads(
-        Write(x, x, "same"), stored, stored._replace(weight=None, centre=None), slots, tables
-    )
+    values = stored._replace(weight=None, centre=None)
+    yield write_heads, Write(x, x, "same"), stored, values, slots, tables
 
 
 def attention(
@@ -52,7 +55,7 @@ def attention(
     page=0,
     by="triton",
     features=False,
-    packed=False,
+    fp8_cache=False,
     kv_len=1024,
     sequences=1,
 ):
@@ -71,29 +74,34 @@ def attention(
         options["out_scale"] = torch.ones(1)
     if features:
         options |= {"softcap": 30.0, "sinks": torch.ones(32)}
-    if packed:
+    if fp8_cache:
         options["k_scale"] = options["v_scale"] = torch.ones(1, 8, kv_len, 1).bfloat16()
         options["k_centre"] = torch.ones(1, 8, 3, dim)
     if not page:
-        routes.run(by, q, k, k, **options)
+        spec = routes.describe(q, k, k, **options)
+        tensors = {name: options[name] for name in DenseInputs._fields if name in options}
+        inputs = routes.prepared("reference", spec, DenseInputs(q, k, k, **tensors))
+        if mask:
+            yield _plan_summary, inputs.mask, *prefill_tiling(spec)[:2]
+        if inputs.key_groups is not None:
+            yield _plan_groups, None, inputs.mask, q_len, kv_len, False
+        yield BACKENDS[by].plan, spec, inputs, None
         return
     k = k.view(-1, 8, page, dim)
     tables, q = torch.zeros(sequences, len(k), dtype=torch.int32), q[0].transpose(0, 1)
     edges, scale = torch.tensor([0] * sequences + [q_len]) if q_len > 1 else None, torch.ones(1)
     inputs = PagedInputs(q, k, k, tables, tables[:, 0], edges, None, scale, scale)
-    call = describe_paged(
-        inputs, options["target"], None, None, options.get("softcap"), options.get("query_dtype")
-    )
-    if by == "library":
-        library_inputs.safe_tables(call, inputs, 1, len(k))
-        library_inputs.folded_query(call, inputs, q_len)
-    else:
-        BACKENDS[by].run_paged(call, inputs)
+    spec = describe_paged(inputs, options["target"], softcap=options.get("softcap"))
+    spec = dataclasses.replace(spec, query_dtype=options.get("query_dtype", q.dtype))
+    yield BACKENDS[by].plan, spec, inputs, None
 
 
 def build(target, op="attention", **arguments):
-    with offline.building_for(NAMED_TARGETS[target].capability) as built:
-        globals()[op](target, **arguments)
+    built = [
+        kernel
+        for job in globals()[op](target, **arguments)
+        for kernel in offline.kernels_of(planning.plan_of(*job, target=NAMED_TARGETS[target])[0])
+    ]
     return [
         {
             "name": kernel.name,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from support import custom_ops  # noqa: F401 (programs call them through torch.ops)
+from support import custom_ops, planning  # noqa: F401 (programs call them through torch.ops)
 from support.properties import Choices
 from support.spellings import (
     ACTIVATIONS,

@@ -1,18 +1,17 @@
 """Builds kernels for a GPU that is not here, exactly as a launch there would."""
 
-import contextlib
 import re
 import subprocess
 import tempfile
 import types
+from pathlib import Path
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime import jit
 
-from fa_kernels.runtime import cuda_launch, tensor_map
-from fa_kernels.runtime import nvrtc as cuda_build
+from fa_kernels.runtime.cuda_launch import CudaLaunch, cubin
+from fa_kernels.runtime.triton_launch import TritonLaunch
 
 
 class _AbsentGpu:
@@ -29,28 +28,20 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-@contextlib.contextmanager
-def building_for(capability):
-    """Inside, a launch compiles its kernel and runs nothing. Yields the list of those built."""
-    built = []
-    launch = jit.JITFunction.run
-
-    def build(kernel, *args, warmup, **kwargs):
-        built.append(launch(kernel, *args, warmup=True, **kwargs))
-
-    def build_cuda(name, constants, blocks, threads, shared_bytes, overlaps):
-        asm = {"cubin": cuda_build.cubin(name, constants, capability)}
-        metadata = types.SimpleNamespace(shared=shared_bytes)
-        built.append(types.SimpleNamespace(name=f"{name}.cu", asm=asm, metadata=metadata))
-        return lambda packed: None
-
-    with (
-        mock.patch.object(cuda_launch, "_launcher", build_cuda),
-        mock.patch.object(tensor_map, "_encoded", lambda *_: b""),
-        mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
-        mock.patch.object(jit.JITFunction, "run", build),
-    ):
-        yield built
+def kernels_of(plan):
+    """Compiles each launch of the plan for its target."""
+    built, capability = [], plan.target.capability
+    for step, _ in plan.steps:
+        if isinstance(step, TritonLaunch):
+            with mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)):
+                built.append(step.compile())
+        elif isinstance(step, CudaLaunch):
+            asm = {"cubin": cubin(step.source, step.constants, capability)}
+            metadata = types.SimpleNamespace(shared=step.shared_bytes)
+            built.append(
+                types.SimpleNamespace(name=Path(step.source).name, asm=asm, metadata=metadata)
+            )
+    return built
 
 
 def cuobjdump(kernel, flag):

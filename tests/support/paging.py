@@ -6,11 +6,12 @@ import math
 import pytest
 import torch
 
-from fa_kernels.attention.backends import backend_for
 from fa_kernels.attention.paged_op import ROUTED_PAGED_ATTENTION, describe_paged, eager_route
+from fa_kernels.attention.selection import backend_for
 from fa_kernels.attention.spec import PagedInputs
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import NAMED_TARGETS, target_of
+from support import planning
 from support.compiling import DEVICE
 from support.programs import E4M3
 
@@ -42,16 +43,18 @@ def run(backend, q, *cache, quant=None, **options):
     numbers = {name: options.pop(name, None) for name in ("scale", "window", "softcap")}
     inputs = PagedInputs(q, *cache, **options)
     target = target_of(q.device) or NAMED_TARGETS["sm90"]
-    call = describe_paged(inputs, target, **numbers, quant=quant and QuantScheme.parse(quant))
-    route = eager_route(call, backend)
+    spec = describe_paged(inputs, target, **numbers, quant=quant and QuantScheme.parse(quant))
+    route = eager_route(spec, backend)
     if route.backend != backend:
         pytest.skip(route.fallbacks[0])
     if q.is_cuda:
-        settings = {"backend": backend, "query_dtype": route.call.query_dtype, "strict": True}
-        for _ in range(2):  # the second call replays the first
-            outputs = ROUTED_PAGED_ATTENTION(*inputs, **numbers, **settings, output_quant=quant)
+        settings = {"backend": backend, "query_dtype": route.spec.query_dtype, "strict": True}
+        for _ in range(2):  # the second call finds the first one's plan
+            outputs = ROUTED_PAGED_ATTENTION(
+                *inputs[:-1], **numbers, **settings, output_quant=quant
+            )
     else:
-        outputs = backend_for(backend, call).run_paged(route.call, inputs)
+        outputs = planning.run(backend_for(backend, spec).plan, route.spec, inputs, None)
     return outputs if quant else outputs[0]
 
 

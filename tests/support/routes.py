@@ -1,92 +1,95 @@
 """Calls one backend directly, as the attention op would."""
 
+import dataclasses
+
 import torch
 
-from fa_kernels.attention import op as ops
-from fa_kernels.attention.backends import BACKENDS
-from fa_kernels.attention.dispatch import route_for_sizes
-from fa_kernels.attention.mask import GROUP_KEYS
+from fa_kernels.attention.dispatch import route_of_node
+from fa_kernels.attention.mask import GROUP_KEYS, SUMMARIZE_MASK
+from fa_kernels.attention.op import ATTENTION, describe_dense
 from fa_kernels.attention.reference.backend import ReferenceBackend
 from fa_kernels.attention.schedule import prefill_tiling
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs, AttentionOutputs, mask_kind_of
+from fa_kernels.attention.selection import BACKENDS
+from fa_kernels.attention.spec import DenseInputs, Epilogue, Outputs
+from fa_kernels.attention.triton import key_groups, mask_summary
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import NAMED_TARGETS, target_of
-from support import numerics
+from support import numerics, planning
 
 # A value on the edge between two codes may round either way, which is all that may differ.
 SAME_ROUNDING = 0.015
 
 
+def _inputs(q, k, v, options):
+    return DenseInputs(q, k, v, **{n: options[n] for n in DenseInputs._fields if n in options})
+
+
 def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None, **more):
-    mask, target = more.get("mask"), more.get("target") or target_of(q.device)
-    return AttentionCall(
-        target=target or NAMED_TARGETS["sm90"],
-        dtype=q.dtype,
-        batch=q.shape[0],
-        heads=q.shape[1],
-        kv_heads=k.shape[1],
-        q_len=q.shape[2],
-        kv_len=k.shape[2],
-        head_dim=q.shape[3],
-        value_dim=v.shape[3],
-        scale=scale or q.shape[3] ** -0.5,
-        query_dtype=query_dtype or q.dtype,
-        kv_dtype=k.dtype,
-        causal=causal,
-        bounded=more.get("bounds") is not None,
-        mask_kind=None if mask is None else mask_kind_of(mask.dtype, mask.shape[1:3] != (1, 1)),
-        output_quant=QuantScheme.parse(quant) if quant else None,
-        softcap=more.get("softcap"),
-        has_sinks=more.get("sinks") is not None,
-        is_packed=more.get("k_centre") is not None,
+    spec = describe_dense(
+        _inputs(q, k, v, more),
+        more.get("target") or target_of(q.device) or NAMED_TARGETS["sm90"],
+        scale or q.shape[3] ** -0.5,
+        causal,
+        more.get("softcap"),
+        Epilogue(quant and QuantScheme.parse(quant), more.get("heads_first", False)),
     )
+    return dataclasses.replace(spec, query_dtype=query_dtype or q.dtype)
 
 
-def key_groups(backend, call, bounds, mask):
-    arguments = bounds, mask, call.q_len, call.kv_len, call.causal
-    groups = GROUP_KEYS(*arguments)
-    if backend == "triton" and not groups.is_cuda:  # there, the op has taken `reference`
-        from fa_kernels.attention.triton.key_groups import group_keys
+def changed(spec, **changes):
+    """As `dataclasses.replace`, which also reaches into the spec's parts."""
+    mask = {name: changes.pop(name) for name in spec.mask._fields if name in changes}
+    spec = spec.resized(
+        spec.batch, changes.pop("q_len", spec.queries.length), changes.pop("kv_len", spec.kv.length)
+    )
+    kv = spec.kv._replace(dtype=changes.pop("kv_dtype", spec.kv.dtype))
+    return dataclasses.replace(spec, kv=kv, mask=spec.mask._replace(**mask), **changes)
 
-        group_keys(groups.zero_(), *arguments)
-    return groups
+
+def prepared(backend, spec, inputs):
+    """With what the graph makes from the mask. On a CPU the ops take `reference` for that."""
+    interprets, bounds, mask = backend == "triton" and not inputs.q.is_cuda, *inputs[5:8:2]
+    if bounds is not None:
+        inputs = inputs._replace(
+            span=torch.stack([bounds[..., 0].amin(1), bounds[..., 1].amax(1)], 1)
+        )
+    if mask is not None:
+        arguments = mask, *prefill_tiling(spec)[:2]
+        tiles, key_mask = SUMMARIZE_MASK(*arguments)
+        if interprets:
+            planning.run(mask_summary.summarize_mask, tiles.fill_(-1), key_mask, *arguments)
+        inputs = inputs._replace(tiles=tiles, key_mask=key_mask)
+    if spec.quantizes_keys and spec.centres_keys and (bounds is not None or mask is not None):
+        arguments = bounds, mask, spec.queries.length, spec.kv.length, spec.mask.causal
+        inputs = inputs._replace(key_groups=GROUP_KEYS(*arguments))
+        if interprets:
+            planning.run(key_groups.group_keys, inputs.key_groups.zero_(), *arguments)
+    return inputs
 
 
-def run(backend, q, k, v, heads_first=False, imitates=None, **options):
-    """Options are those of `describe`, and the optional tensors of `AttentionInputs`."""
-    call = describe(q, k, v, **options)
-    tensors = {name: options[name] for name in AttentionInputs._fields if name in options}
-    if (bounds := tensors.get("bounds")) is not None:
-        tensors["span"] = torch.stack([bounds[..., 0].amin(1), bounds[..., 1].amax(1)], 1)
-    if (mask := tensors.get("mask")) is not None:
-        summarize = ops.SUMMARIZE_MASK
-        if backend == "triton":
-            from fa_kernels.attention.triton.mask_summary import summarize_mask as summarize
-        tiling = prefill_tiling(call)
-        tensors["tiles"], tensors["seen"] = summarize(mask, tiling.rows, tiling.keys)
-    if call.quantizes_keys and call.centres_keys and (bounds is not None or mask is not None):
-        tensors["key_groups"] = key_groups(backend, call, bounds, mask)
-    inputs = AttentionInputs(q, k, v, **tensors)
+def run(backend, q, k, v, imitates=None, **options):
+    """Options are those of `describe`, and the optional tensors of `DenseInputs`."""
+    spec = describe(q, k, v, **options)
+    inputs = prepared(backend, spec, _inputs(q, k, v, options))
     if imitates:
-        return ReferenceBackend(imitates).run(call, inputs, heads_first)
-    assert route_for_sizes(backend, call, False) == (backend, call), "the op would take another"
+        return Outputs(*planning.run(ReferenceBackend(imitates).plan, spec, inputs, None))
+    plain = dataclasses.replace(spec, query_dtype=spec.dtype)
+    route = route_of_node(plain, backend, spec.query_dtype, by_size=False)
+    assert route[:2] == (backend, spec), "the op would take another"
     if not q.is_cuda:
-        return BACKENDS[backend].run(call, inputs, heads_first)
+        return Outputs(*planning.run(BACKENDS[backend].plan, spec, inputs, None))
 
-    # On a GPU the first call of a kind records its launches, and the second replays them.
-    settings = {"scale": call.scale, "query_dtype": call.query_dtype, "causal": call.causal}
-    settings |= {"output_quant": options.get("quant"), "heads_first": heads_first}
-    settings["softcap"] = call.softcap
+    # The first call of a kind makes its plan, and the second finds it.
+    settings = {"scale": spec.scale, "query_dtype": spec.query_dtype, "causal": spec.mask.causal}
+    settings |= {"output_quant": options.get("quant"), "heads_first": spec.epilogue.heads_first}
     first, second = (
-        AttentionOutputs(*ops.ATTENTION(*inputs, backend=backend, strict=True, **settings))
+        ATTENTION(*inputs[:-1], backend=backend, strict=True, softcap=spec.softcap, **settings)
         for _ in range(2)
     )
-    for recorded, replayed in zip(first, second, strict=True):
-        assert recorded.stride() == replayed.stride()
-        torch.testing.assert_close(
-            recorded.float(), replayed.float(), atol=0, rtol=0, equal_nan=True
-        )
-    return second
+    for a, b in zip(first, second, strict=True):
+        assert a.stride() == b.stride()
+        torch.testing.assert_close(a.float(), b.float(), atol=0, rtol=0, equal_nan=True)
+    return Outputs(*second)
 
 
 def check(backend, inputs, exact_mask=None, **options):

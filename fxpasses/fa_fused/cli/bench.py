@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fa_fused.cli import models
-from fa_fused.common.report import table
+from fa_fused.common.tables import table
 from fa_fused.compile import backend as compiler
 from fa_kernels.runtime.target import target_of
 

@@ -8,9 +8,9 @@ import importlib.metadata
 
 import torch
 
-from fa_fused.common.report import table
-from fa_kernels.attention.backends import BACKENDS, backend_for
-from fa_kernels.attention.spec import AttentionCall, Paging
+from fa_fused.common.tables import table
+from fa_kernels.attention.selection import BACKENDS, backend_for
+from fa_kernels.attention.spec import KV, AttentionSpec, Queries
 from fa_kernels.quant.dispatch import unsupported_quant
 from fa_kernels.runtime.target import Target, target_of
 
@@ -27,17 +27,17 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _typical_calls(target: Target | None) -> dict[str, AttentionCall]:
-    bf16, e4m3 = torch.bfloat16, torch.float8_e4m3fn
-    prefill = AttentionCall(target, bf16, 1, 32, 8, 4096, 4096, 128, 128, 0.1, bf16, bf16, True)
-    decode = dataclasses.replace(prefill, q_len=1, causal=False)
-    paged = dataclasses.replace(decode, paging=Paging(64, 1))
+def _typical_calls(target: Target | None) -> dict[str, AttentionSpec]:
+    bf16, e4m3, sizes = torch.bfloat16, torch.float8_e4m3fn, (1, 32, 8, 128, 128)
+    layouts = Queries("dense", 4096), KV("dense", bf16, 4096)
+    prefill = AttentionSpec(target, bf16, bf16, *sizes, 0.1, *layouts)
+    decode = prefill.resized(1, 1, 4096)
     return {
         "prefill": prefill,
         "FP8 prefill": dataclasses.replace(prefill, query_dtype=e4m3),
         "decode": decode,
-        "paged": paged,
-        "paged FP8": dataclasses.replace(paged, kv_dtype=e4m3),
+        "paged": dataclasses.replace(decode, kv=KV("paged", bf16, 4096, 64)),
+        "paged FP8": dataclasses.replace(decode, kv=KV("paged", e4m3, 4096, 64)),
     }
 
 
@@ -50,8 +50,8 @@ def doctor(_: argparse.Namespace) -> None:
     rows = [("backend", "calls", "usable")]
     for name in BACKENDS:
         reasons = {
-            kind: backend_for(name, call).unsupported(call)
-            for kind, call in _typical_calls(target).items()
+            kind: backend_for(name, spec).unsupported(spec)
+            for kind, spec in _typical_calls(target).items()
         }
         if name in ("cuda", "triton"):
             reasons["quant"] = unsupported_quant(name, target)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fa_kernels.attention.dispatch import Policy
+from fa_kernels.attention.selection import Policy
 from fa_kernels.runtime.target import NAMED_TARGETS, Target, target_of
 
 _ENVIRONMENT_PREFIX = "FA_FUSED_"

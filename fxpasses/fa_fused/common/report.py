@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
+from fa_fused.common.tables import folded, table
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.log import logger, warn_once
 
 NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
+_QUANT_HEADER = ("quant in", "scheme", "shared by", "backend", "producer", "reason")
+_SITE_HEADER = ("layer", "fused", "backend", "query", "output quant", "mask", "prologue", "reason")
 
 
 class FusionError(RuntimeError):
@@ -100,44 +103,44 @@ class Report:
         notes = [
             f"Planned for {name}, which is not here: run through reference." for name in targets
         ]
-        return "\n".join([self.tables(), *notes])
+        return "\n".join([*notes, self.tables()])
 
     def tables(self) -> str:
+        """The quants, what was not understood, the attention sites, and what was gained."""
         lines = []
-        if self.quants:
-            counts = collections.Counter(map(_quant_row, self.quants))
-            header = ("quants", "scheme", "shared by", "backend", "producer", "reason")
-            lines += [*table([header, *((str(n), *row) for row, n in counts.items())]), ""]
-        if self.unmatched:
-            rows = [(each.layer, each.reason) for each in self.unmatched]
-            lines += [*table([("attention not understood", "reason"), *rows]), ""]
+        for header, rows in (
+            (_QUANT_HEADER, [*map(_quant_row, self.quants)]),
+            (("attention not understood", "reason"), [*map(dataclasses.astuple, self.unmatched)]),
+            (_SITE_HEADER, [*map(_row, self.sites)]),
+        ):
+            lines += [*table([header, *folded(rows)]), ""] if rows else []
+        ours = sum(quant.backend != "inductor" for quant in self.quants)
+        quants = f" {ours} of {len(self.quants)} other quants use our kernels." * bool(self.quants)
+        return "\n".join([*lines, self._attention_gain() + quants])
+
+    def _attention_gain(self) -> str:
         if not self.sites:
             what = "no attention that it can fuse" if self.unmatched else "no attention"
-            return "\n".join([*lines, f"fa_fused found {what} in the compiled code."])
-        header_row = (
-            "layer",
-            "fused",
-            "backend",
-            "query",
-            "output quant",
-            "mask",
-            "prologue",
-            "reason",
-        )
-        lines += table([header_row, *map(_row, self.sites)])
-        fused = sum(site.fused for site in self.sites)
-        lines.append(f"{fused} of {len(self.sites)} attention sites fused.")
-        return "\n".join(lines)
-
-
-def table(rows: Sequence[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            return f"fa_fused found {what} in the compiled code."
+        fused = [site for site in self.sites if site.fused]
+        counts = {
+            "an 8-bit query": sum(site.query_dtype.itemsize == 1 for site in fused),
+            "the output quant": sum(site.output_quant is not None for site in fused),
+            "RoPE": sum(site.prologue is not None for site in fused),
+        }
+        gains = ", ".join(f"{count} with {what}" for what, count in counts.items() if count)
+        no_8_bits = "" if counts["an 8-bit query"] else " None has an 8-bit query."
+        if gains:
+            return f"{len(fused)} of {len(self.sites)} attention sites fused: {gains}.{no_8_bits}"
+        runners = collections.Counter(site.backend or "stock Inductor" for site in self.sites)
+        where = ", ".join(f"{name} runs {count}" for name, count in runners.items())
+        return f"No attention site gained 8 bits or a fused op; {where}."
 
 
 def _quant_row(quant: QuantSite) -> tuple[str, ...]:
     scheme = quant.scheme.granularity if quant.scheme else "-"
-    return scheme, str(quant.shared), quant.backend, quant.producer or "-", quant.reason or ""
+    details = scheme, str(quant.shared), quant.backend, quant.producer or "-"
+    return quant.layer, *details, quant.reason or ""
 
 
 def _row(site: Site) -> tuple[str, ...]:

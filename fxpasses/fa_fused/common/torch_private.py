@@ -1,4 +1,4 @@
-"""Every use of a private torch API."""
+"""The private torch APIs that the compiler side uses. They have no public counterpart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 aten = torch.ops.aten
 scaled_mm = torch._scaled_mm
-empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 FLASH = aten._scaled_dot_product_flash_attention.default
 ATTENTION_OPS = (
     FLASH,
@@ -127,28 +126,6 @@ def graph_breaks() -> list[str]:
         where = f"{Path(frame.filename).name}:{frame.lineno}" if frame else "an unknown place"
         breaks.append(f"{where} ({found.reason.strip().splitlines()[0].rstrip('.')})")
     return breaks
-
-
-def call_directly(op: Any, run: Callable[..., Any]) -> None:
-    """Has Inductor's code call ``run`` instead of ``op``, unless a profiler wants to see the op.
-
-    The way through the dispatcher and back into Python takes longer than the launch itself.
-    """
-    from torch._inductor.codegen import custom_extern_kernel_codegen as registry
-
-    profiler = torch.autograd.profiler
-
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        return (op if profiler._is_profiler_enabled else run)(*args, **kwargs)
-
-    def write_call(node: Any, _: Any) -> None:
-        from torch._inductor.virtualized import V
-
-        node.python_kernel_name += ".direct"
-        V.graph.wrapper_code.generate_fallback_kernel(node)
-
-    op.direct = direct
-    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = registry.CustomCodegen(write_call)
 
 
 def foreach_add_(tensors: list[torch.Tensor], number: int) -> None:

@@ -12,14 +12,14 @@ import torch
 from torch import fx
 
 from fa_fused.common import torch_private
-from fa_kernels.runtime.registration import DTYPES_BY_NAME, IMPLEMENTATIONS
+from fa_kernels.runtime.registration import DTYPES_BY_NAME, OPS
 
 
 def make_packageable(graph: fx.Graph) -> None:
     for node in graph.nodes:
         is_wrapped = node.target is torch_private.FUNCTIONALIZED  # it takes only keywords
         op = node.args[0] if is_wrapped else node.target
-        if op not in IMPLEMENTATIONS:
+        if op not in OPS:
             continue
         for index, parameter in enumerate(torch_private.schema_arguments(op)):
             if parameter.name in node.kwargs:

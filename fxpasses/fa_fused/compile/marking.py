@@ -7,17 +7,15 @@ graph that stock Inductor would have compiled. `passes/written_out.py` adds the 
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fa_fused.common import torch_private
 from fa_fused.compile.encoder_layers import expand_encoder_layers
+from fa_fused.graph.markers import MARKER
 from fa_fused.match.hints import example, fix_logit_factors, likely_attention
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
-from fa_kernels.runtime.registration import define
 
 _SDPA = (
     F.scaled_dot_product_attention,
@@ -25,40 +23,6 @@ _SDPA = (
     torch.ops.aten.scaled_dot_product_attention.default,
 )
 _DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}
-
-
-@torch.library.custom_op("fa_fused::marked_sdpa", mutates_args=())
-def _marked_sdpa(
-    out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    layer: str,
-    softcap: float | None,
-    sinks: Tensor | None,
-    has_other_uses: bool,
-) -> Tensor:
-    return _same_layout(out).copy_(out)
-
-
-def _same_layout(out: Tensor, *_: Any) -> Tensor:
-    return out.new_empty_strided(out.shape, out.stride())
-
-
-_marked_sdpa.register_fake(_same_layout)
-MARKER = torch.ops.fa_fused.marked_sdpa.default
-# It hides a softmax from Inductor's patterns, until `remove_barriers`.
-BARRIER = define("barrier(Tensor x) -> Tensor", lambda x: _same_layout(x).copy_(x), _same_layout)
-
-
-def remove_barriers(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=BARRIER):
-        node.replace_all_uses_with(node.args[0])
-        graph.erase_node(node)
 
 
 def attention_results(graph: fx.Graph) -> list[fx.Node]:

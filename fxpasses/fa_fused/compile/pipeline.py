@@ -18,9 +18,9 @@ from fa_fused.common.report import (
     enforce_strict,
     left_by_fault,
 )
-from fa_fused.compile.marking import remove_barriers
 from fa_fused.graph.backup import Backup
 from fa_fused.graph.builder import Builder
+from fa_fused.graph.markers import remove_barriers
 from fa_fused.passes.attention import fuse_attention, leave_attention
 from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.counters import batch_counters

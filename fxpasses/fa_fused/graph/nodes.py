@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+import textwrap
 from typing import Any
 
 import sympy
@@ -87,11 +89,17 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 def op_name(node: fx.Node) -> str:
     """``add`` for every overload of aten.add, and "" for whatever is not an aten or prims op.
 
-    It serves reports and guesses at speed. What an op means, only `known_op` tells.
+    It serves printed graphs and guesses at speed. What an op means, only `known_op` tells.
     """
     if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return ""
     return str(node.target).split(".")[1]
+
+
+def in_users_words(node: fx.Node) -> str:
+    """For a reason in the report: the line of the user's code that made ``node``."""
+    lines = re.findall(r'File ".*\n +(.+)', node.meta.get("stack_trace") or "")
+    return f"`{textwrap.shorten(lines[-1], 80, placeholder=' ...')}`" if lines else "another op"
 
 
 def is_float_cast(node: fx.Node) -> bool:

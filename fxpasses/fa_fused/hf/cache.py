@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from fa_fused.common.torch_private import mark_static
-from fa_kernels.attention.schedule import CACHE_CENTRES
-from fa_kernels.kv_cache.fp8_cache import UNPACK, centre_of
-from fa_kernels.kv_cache.op import PACK_INTO
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.op import PACK_INTO, UNPACK
+from fa_kernels.kv_cache.spec import CACHE_CENTRES
 
 
 class _Packed(StaticLayer):

@@ -8,7 +8,7 @@ import operator
 from torch import fx
 
 from fa_fused.common import torch_private
-from fa_fused.compile.marking import MARKER
+from fa_fused.graph.markers import MARKER
 from fa_fused.graph.nodes import NoMatch, arguments, is_float_cast, is_view, op_name, shape, source
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
 
@@ -80,7 +80,7 @@ def _other_use(node: fx.Node, out: fx.Node) -> str | None:
 def check_attention(node: fx.Node, attention: Attention) -> None:
     """Declines what an attention node cannot stand for."""
     if attention.dropout != 0:
-        raise NoMatch("dropout is on")
+        raise NoMatch("dropout is on; call model.eval()")
     if attention.other_use:
         raise NoMatch(attention.other_use)
     if (
@@ -101,7 +101,7 @@ def check_attention(node: fx.Node, attention: Attention) -> None:
     if any(len({size == 1 for size in sizes}) > 1 for sizes in agreeing):
         raise NoMatch("q, k and v broadcast against each other")
     if node.target is torch_private.FLASH and attention.causal and q[2] != k[2]:
-        raise NoMatch("the flash op aligns a causal mask to the last key, unlike SDPA")
+        raise NoMatch("this call aligns a causal mask to the last key; use SDPA, which does not")
 
 
 def remove_marker(node: fx.Node) -> None:

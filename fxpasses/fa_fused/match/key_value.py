@@ -23,7 +23,7 @@ from fa_fused.graph.nodes import (
     value,
 )
 from fa_fused.graph.vocabulary import known_op
-from fa_kernels.kv_cache.fp8_cache import UNPACK
+from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.quant.scheme import FP8_DTYPES
 
 
@@ -31,7 +31,7 @@ class Fp8Cache(NamedTuple):
     codes: fx.Node
     scale: fx.Node | None  # [batch or 1, kv_heads or 1], or as `fa_kernels.kv_cache.fp8_cache` says
     centre: fx.Node | None = None
-    is_packed: bool = False
+    is_fp8_cache: bool = False
 
 
 def without_repeats(builder: Builder, k: fx.Node, v: fx.Node) -> tuple[fx.Node, fx.Node]:
@@ -76,7 +76,7 @@ def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
     node = _before_casts(tensor)
     if node.target is UNPACK:
         given = arguments(node)
-        return Fp8Cache(given["codes"], given["scales"], given["centre"], is_packed=True)
+        return Fp8Cache(given["codes"], given["scales"], given["centre"], is_fp8_cache=True)
     if codes := _fp8_source(node):
         return Fp8Cache(codes, None)
     if known_op(node) != "mul":
@@ -97,8 +97,8 @@ def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
 
 def are_alike(k: Fp8Cache, v: Fp8Cache) -> bool:
     """Whether one kernel can read both."""
-    if k.is_packed or v.is_packed:
-        return k.is_packed and v.is_packed and k.centre is not None and v.centre is None
+    if k.is_fp8_cache or v.is_fp8_cache:
+        return k.is_fp8_cache and v.is_fp8_cache and k.centre is not None and v.centre is None
     return dtype(k.codes) == dtype(v.codes)
 
 

@@ -40,7 +40,7 @@ class LoneQuant(NamedTuple):
     x: fx.Node
     width: int
     scheme: QuantScheme
-    given: fx.Node | None
+    scale_or_bound: fx.Node | None
     is_only_use: bool  # of x
     # From a quant node's codes and scales: what takes the place of each node that others read.
     results: Callable[[fx.Node, fx.Node], dict[fx.Node, fx.Node]]
@@ -60,7 +60,10 @@ def match_lone_quant(builder: Builder, node: fx.Node, may_guard: bool) -> LoneQu
         raise NoMatch("its input is empty, or not bfloat16, float16 or float32")
     if may_guard:
         torch_private.specialize(value(x).shape[-1])
-    layout, miss = layouts.row_major(shape(x)), NoMatch("its width is symbolic")
+    layout, miss = (
+        layouts.row_major(shape(x)),
+        NoMatch("its width is dynamic; mark that dimension as static"),
+    )
     for width in _widths(x):
         try:
             quant = match_quant(x, layout, width, node)
@@ -70,8 +73,8 @@ def match_lone_quant(builder: Builder, node: fx.Node, may_guard: bool) -> LoneQu
         if quant is None:
             break
         results = functools.partial(quant_results, builder, quant)
-        given = static_scale(builder, quant)
-        return LoneQuant(x, width, quant.scheme, given, quant.is_only_use, results, node)
+        scale = static_scale(builder, quant)
+        return LoneQuant(x, width, quant.scheme, scale, quant.is_only_use, results, node)
     raise miss
 
 

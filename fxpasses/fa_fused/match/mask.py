@@ -26,7 +26,7 @@ from fa_fused.graph.nodes import (
 )
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.indexing import BATCH, HEAD, KEY, QUERY, Element, Evaluator, operand
-from fa_kernels.attention.spec import HIDING_GAP
+from fa_kernels.attention.numerics import HIDING_GAP
 
 # name: (sign, strict), for sign * (left - right) + strict <= 0
 _ORDERINGS = {"le": (1, 0), "lt": (1, 1), "ge": (-1, 0), "gt": (-1, 1)}

@@ -47,7 +47,7 @@ def find_operand(node: fx.Node, sizes: Sizes, kind: torch.dtype, may_scale: bool
             return Operand(chain[depth], layout, factors[depth])
     if any(dtype(each) == kind for each in chain):
         raise NoMatch("the heads of q, k or v cannot be told from the batch")
-    raise NoMatch("q, k and v differ in dtype, and one kernel would have to round some of them")
+    raise NoMatch("q, k and v differ in dtype, and a kernel would round some; cast them to one")
 
 
 def _step_back(node: fx.Node, may_scale: bool) -> tuple[fx.Node, float] | None:

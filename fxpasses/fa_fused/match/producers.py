@@ -7,15 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fa_fused.graph.nodes import (
-    arguments,
-    constant,
-    dtype,
-    is_float_cast,
-    is_tensor,
-    shape,
-    source,
-)
+from fa_fused.graph.nodes import arguments, constant, dtype, is_float_cast, is_tensor, shape, source
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.activations import activation_kind, only_input
 from fa_kernels.quant.spec import Producer

@@ -23,9 +23,9 @@ from fa_fused.graph.nodes import (
     arguments,
     constant,
     dtype,
+    in_users_words,
     is_fp8_cast,
     is_tensor,
-    op_name,
     shape,
     value,
 )
@@ -88,8 +88,8 @@ def match_quant(
         return dataclasses.replace(quant, is_only_use=own == others)
     for user, _ in others:
         if known_op(user) != "abs":
-            use = "returned" if user.op == "output" else f"used by {op_name(user) or user.name}"
-            raise NoMatch(f"the output is also {use} before it is quantized")
+            use = "returned" if user.op == "output" else f"used by {in_users_words(user)}"
+            raise NoMatch(f"the output is also {use}; use only its FP8 codes to fuse the quant")
     return _quant_along(path, others, views, width)
 
 

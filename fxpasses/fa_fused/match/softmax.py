@@ -9,15 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fa_fused.graph.nodes import (
-    arguments,
-    aten,
-    dtype,
-    is_float_cast,
-    is_tensor,
-    shape,
-    source,
-)
+from fa_fused.graph.nodes import arguments, aten, dtype, is_float_cast, is_tensor, shape, source
 from fa_fused.graph.vocabulary import known_op
 
 _MOST_STEPS = 64  # how far from a softmax its matmuls are looked for

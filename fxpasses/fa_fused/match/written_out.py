@@ -26,10 +26,10 @@ from fa_fused.graph.nodes import (
     constant,
     dtype,
     expression,
+    in_users_words,
     is_float_cast,
     is_tensor,
     is_view,
-    op_name,
     shape,
     source,
     value,
@@ -126,8 +126,8 @@ def _behind_views(node: fx.Node) -> list[fx.Node] | None:
 def _unknown(what: str, node: fx.Node) -> NoMatch:
     if node.op == "placeholder":
         return NoMatch(f"the {what} are an input of the graph, which may break inside attention")
-    name = op_name(node) or getattr(node.target, "__name__", node.name)
-    return NoMatch(f"the {what} go through {name}, in a way that attention kernels cannot follow")
+    step = in_users_words(node)
+    return NoMatch(f"the {what} go through {step}, which attention kernels cannot follow")
 
 
 def _read_weights(attention: WrittenOut, node: fx.Node, weights: fx.Node) -> bool:

@@ -9,9 +9,9 @@ from torch import fx
 
 from fa_fused.common.config import Settings
 from fa_fused.common.report import Site
-from fa_fused.compile.marking import MARKER
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
+from fa_fused.graph.markers import MARKER
 from fa_fused.graph.nodes import NoMatch, source, value
 from fa_fused.match.attention import attention_nodes
 from fa_fused.match.mask import MaskProver
@@ -21,8 +21,8 @@ from fa_fused.passes.lowering import KEEPS_QUANT
 from fa_fused.passes.sites.base import Candidate
 from fa_fused.passes.sites.dense import DenseCandidate
 from fa_fused.passes.sites.paged import PagedCandidate
-from fa_kernels.attention.dispatch import Route, select
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
+from fa_kernels.attention.selection import Route, select
 
 LEAVES_GRAPH = "no FP8 quant follows in this graph"
 
@@ -79,10 +79,10 @@ class _Fuser:
         target, emulate = self._settings.target_for(value(site.out).device)
         quant, is_only_used_as_fp8, quant_note = self._output_quant(site)
         proposal = site.describe(self.builder, target, quant.scheme if quant else None)
-        route = select(proposal, policy, consents=is_only_used_as_fp8 or proposal.has_fp8_cache)
+        route = select(proposal, policy, is_only_used_as_fp8 or proposal.has_fp8_kv)
         if route.backend is None:
             raise NoMatch("; ".join(route.fallbacks))
-        quant = quant if route.call.output_quant else None
+        quant = quant if route.spec.epilogue.quant else None
         # Up to here nodes were only added, so a failure has left the graph's results as they were.
         node, replacements = self._build(site, quant, route, emulate, policy)
         node.meta[KEEPS_QUANT] = not self._settings.fuse_output_quant
@@ -91,8 +91,8 @@ class _Fuser:
             layer,
             fused=True,
             backend=route.backend,
-            query_dtype=route.call.query_dtype,
-            output_quant=route.call.output_quant,
+            query_dtype=route.spec.query_dtype,
+            output_quant=route.spec.epilogue.quant,
             reason="; ".join((*route.fallbacks, *route.choices, *quant_note)) or None,
             mask=site.mask,
             fallback=bool(route.fallbacks),
@@ -128,10 +128,10 @@ class _Fuser:
         builder = self.builder
         out, scales = site.build(
             builder,
-            route.call,
+            route.spec,
             static_scale(builder, quant) if quant else None,
             backend=route.backend,
-            query_dtype=route.call.query_dtype,
+            query_dtype=route.spec.query_dtype,
             output_quant=str(quant.scheme) if quant else None,
             emulate=emulate,
             strict=self._settings.strict,
@@ -145,12 +145,12 @@ class _Fuser:
 
 def _is_open_to_sizes(route: Route, policy: Settings) -> bool:
     """Whether `auto` took symbolic sizes for large ones, and might route small ones otherwise."""
-    call = route.call
-    if policy.attention_backend != "auto" or call.is_decode:
+    spec = route.spec
+    if policy.attention_backend != "auto" or spec.is_decode:
         return False
-    if call.paging:
-        return route.backend != "triton" and None in (call.batch, call.paging.tokens)
-    is_symbolic = None in (call.batch, call.q_len, call.kv_len)
-    if call.quantizes_query:
+    if spec.is_paged:
+        return route.backend != "triton" and None in (spec.batch, spec.tokens)
+    is_symbolic = None in (spec.batch, spec.queries.length, spec.kv.length)
+    if spec.quantizes_query:
         return policy.fp8_attention == "auto" and is_symbolic
     return route.backend != "triton" and is_symbolic

@@ -15,7 +15,7 @@ from fa_fused.common.config import Settings
 from fa_fused.common.report import QuantSite
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, dtype, is_fp8_cast, op_name, shape, value
+from fa_fused.graph.nodes import NoMatch, dtype, is_fp8_cast, shape, value
 from fa_fused.match.lone_quant import LoneQuant, match_lone_quant
 from fa_fused.match.producers import Produced, match_activation, match_norm, with_residual
 from fa_fused.passes.sharing import SHARED
@@ -86,8 +86,7 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
     made = _producer(quant)
     if settings.quant_backend == "auto" and quant.codes is not None:
         if not (made or fusability.is_in_memory(quant.x)):
-            fused_with = op_name(fusability.origin(quant.x))
-            raise NoMatch(f"Inductor fuses it with the {fused_with} before it")
+            raise NoMatch("Inductor fuses it with the work before it, which is faster")
         if not fusability.is_read_from_memory(quant.codes):
             raise NoMatch("Inductor fuses it with what uses its codes")
 
@@ -102,7 +101,7 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
         producer = dataclasses.replace(made.producer, rounds=dtype(quant.x) == dtype(x))
         options |= {"producer": producer.kind} | dict(list(vars(producer).items())[1:])
     node = builder.call_anew(
-        QUANTIZE, rows[0], quant.given, rows[1], weight, **options, strict=settings.strict
+        QUANTIZE, rows[0], quant.scale_or_bound, rows[1], weight, **options, strict=settings.strict
     )
     results = quant.results(builder.item(node, 0), builder.item(node, 1))
     if made and made.total:

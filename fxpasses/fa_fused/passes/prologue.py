@@ -32,9 +32,15 @@ from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
 from fa_kernels.attention.op import ATTENTION
-from fa_kernels.attention.schedule import power_of_two
-from fa_kernels.kv_cache.fp8_cache import UNPACK
-from fa_kernels.kv_cache.op import APPEND_TO_CACHES, PACK_INTO, ROPE, ROPE_AND_PACK, ROPE_AND_STORE
+from fa_kernels.common.layout import power_of_two
+from fa_kernels.kv_cache.op import (
+    APPEND_TO_CACHES,
+    PACK_INTO,
+    ROPE,
+    ROPE_AND_PACK,
+    ROPE_AND_STORE,
+    UNPACK,
+)
 from fa_kernels.kv_cache.spec import Rotation
 
 _DENSE_AXES: Axes = (0, 1, 2, 3)
@@ -78,7 +84,7 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     is_dense = attention.target is ATTENTION
     axes = _DENSE_AXES if is_dense else _PAGED_AXES
     q, k, v = cast(list[fx.Node], attention.args[:3])
-    store = (_packed_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)
+    store = (_fp8_cache_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)
     new_k = store.k if store else k
     queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
     if not queries or not keys or not _are_alike(queries, keys) or not (store or is_dense):
@@ -232,7 +238,7 @@ def _functionalized(cache: fx.Node, op: Any, fused_op: Any, place: str) -> _Stor
     return _Store(stored.pop("k"), stored, {item: item.args[1] for item in write.users}, fused_op)
 
 
-def _packed_store(k: fx.Node) -> _Store | None:
+def _fp8_cache_store(k: fx.Node) -> _Store | None:
     store = _functionalized(source(k) if k.target is UNPACK else k, PACK_INTO, ROPE_AND_PACK, "run")
     return store if store and store.arguments["slots"] is not None else None
 

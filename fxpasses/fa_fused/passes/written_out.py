@@ -11,11 +11,11 @@ from torch import fx
 
 from fa_fused.common import torch_private
 from fa_fused.common.report import Unmatched
-from fa_fused.compile.marking import BARRIER, MARKER
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.frame import Frame, frame_of, other_shapes, product
 from fa_fused.graph.layout import ONE
+from fa_fused.graph.markers import BARRIER, MARKER
 from fa_fused.graph.nodes import (
     NoMatch,
     arguments,

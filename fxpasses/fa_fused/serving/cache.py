@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fa_fused.common.checks import CACHE_DTYPES, check_choice, checked_integer, checked_number
 from fa_fused.serving.paged import append_kv
-from fa_kernels.attention.schedule import ceil_div
+from fa_kernels.common.layout import ceil_div
 from fa_kernels.quant.scheme import FP8_DTYPES
 
 

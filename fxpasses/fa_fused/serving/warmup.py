@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -10,12 +9,15 @@ import torch
 from torch import Tensor
 
 from fa_fused.common.checks import checked_integer
-from fa_kernels.attention.backend import WarmUp
-from fa_kernels.attention.backends import auto_order, backend_for
-from fa_kernels.attention.schedule import ceil_div
-from fa_kernels.runtime import builds as compiles
-from fa_kernels.runtime import dry_run as rehearsal
-from fa_kernels.runtime.running import run_on
+from fa_kernels.attention.backend import with_tokens
+from fa_kernels.attention.dispatch import plan_scheduled
+from fa_kernels.attention.schedule import Schedule
+from fa_kernels.attention.selection import Route, auto_order, backend_for
+from fa_kernels.attention.spec import PagedInputs
+from fa_kernels.common.layout import ceil_div
+from fa_kernels.runtime import builds
+from fa_kernels.runtime.dry_run import dry_run
+from fa_kernels.runtime.execute import execute
 
 Job = Callable[[], object]
 
@@ -26,12 +28,12 @@ class Warmup:
     def __init__(self, shapes: int, compiles_made: int) -> None:
         self.shapes = shapes  # distinct kinds of call
         self.compiles = compiles_made  # kernels and plans built, or loaded from a disk cache
-        self._late_before = compiles.late_count()
+        self._late_before = builds.late_count()
 
     @property
     def late_compiles(self) -> int:
         """How many more this process has needed since. Each is also logged."""
-        return compiles.late_count() - self._late_before
+        return builds.late_count() - self._late_before
 
     def __repr__(self) -> str:
         counts = f"shapes={self.shapes}, compiles={self.compiles}"
@@ -59,61 +61,53 @@ def warmup(
     max_batch = checked_integer("max_batch", max_batch)
     max_length = checked_integer("max_length", max_length)
     max_tokens = None if max_tokens is None else checked_integer("max_tokens", max_tokens)
-    built_before = compiles.built_count()
-    with compiles.warming(), torch.no_grad():
-        with rehearsal.rehearsing() as rehearsed:
+    built_before = builds.built_count()
+    with builds.warming(), torch.no_grad():
+        with dry_run() as calls:
             step()
-        if not rehearsed.calls:
+        if not calls:
             raise ValueError(
                 "step() called neither paged_attention nor append_kv. Does it replay a CUDA graph?"
             )
         jobs: list[Job] = []
-        for call in filter(None, rehearsed.calls.values()):
-            jobs += _attention_jobs(call, max_batch, max_length, max_tokens)
+        for route, inputs in filter(None, calls.values()):
+            jobs += _attention_jobs(route, inputs, max_batch, max_length, max_tokens)
         for job in tqdm(jobs, "fa_fused warm-up", disable=not progress):
             job()
-    return Warmup(len(rehearsed.calls), compiles.built_count() - built_before)
+    return Warmup(len(calls), builds.built_count() - built_before)
 
 
 def _attention_jobs(
-    seen: rehearsal.Attention, max_batch: int, max_length: int, max_tokens: int | None
+    route: Route, inputs: PagedInputs, max_batch: int, max_length: int, max_tokens: int | None
 ) -> Iterator[Job]:
-    call = seen.call
-    assert call.paging is not None
-    is_ragged = call.q_len is None
-    if is_ragged and max_tokens is None:
+    backend, spec = route[:2]
+    if spec.is_ragged and max_tokens is None:
         raise ValueError("step() passes cu_seqlens_q, so warmup() needs max_tokens")
-    if seen.backend == "reference":
+    if backend in (None, "reference"):
         return
-    capacity = ceil_div(max_length, call.paging.page_size) * call.paging.page_size
-    largest = call.resized(max_batch, max_tokens if is_ragged else max_batch, kv_len=capacity)
-    # Other sizes may be given to another backend.
-    names = [seen.backend]
-    if is_ragged and seen.backend in auto_order(call):
-        names = [name for name in auto_order(call) if not backend_for(name, call).unsupported(call)]
-    elif backend_for(seen.backend, call).unsupported(largest):
-        names.append("triton")
-    for name in names:
-        for run in backend_for(name, call).warm_ups(largest):
-            yield functools.partial(_attend_to_nothing, name, seen, run)
+    capacity = ceil_div(max_length, spec.kv.page_size) * spec.kv.page_size
+    largest = with_tokens(spec, max_batch, max_tokens or 1, capacity)
+    # At other sizes, `auto` may pick another backend, or take over from one that cannot serve.
+    names = [str(backend)]
+    if backend_for(names[0], spec).unsupported(largest) or (
+        spec.is_ragged and backend in auto_order(spec)
+    ):
+        names += [n for n in auto_order(spec) if not backend_for(n, spec).unsupported(spec)]
+    for name in dict.fromkeys(names):
+        for small, schedule in backend_for(name, spec).warm_ups(largest):
+            yield functools.partial(_attend_to_nothing, Route(name, small), schedule, inputs)
 
 
-def _attend_to_nothing(backend: str, seen: rehearsal.Attention, run: WarmUp) -> None:
+def _attend_to_nothing(route: Route, schedule: Schedule | None, inputs: PagedInputs) -> None:
     """The user's own caches give the right strides. Sequences of length 0 read none of them."""
-    call, inputs = seen.call, seen.inputs
-    assert call.paging is not None
-    tokens, cu_seqlens = run.tokens or run.batch, inputs.cu_seqlens_q
+    spec, cu_seqlens = route.spec, inputs.cu_seqlens_q
     inputs = inputs._replace(
-        q=_zeros_like(inputs.q, tokens),
-        block_tables=inputs.block_tables.new_zeros(run.batch, run.width),
-        seq_lens=inputs.seq_lens.new_zeros(run.batch),
-        cu_seqlens_q=None if cu_seqlens is None else cu_seqlens.new_zeros(run.batch + 1),
+        q=_zeros_like(inputs.q, spec.tokens),
+        block_tables=inputs.block_tables.new_zeros(spec.batch, spec.kv.length // spec.kv.page_size),
+        seq_lens=inputs.seq_lens.new_zeros(spec.batch),
+        cu_seqlens_q=None if cu_seqlens is None else cu_seqlens.new_zeros(spec.batch + 1),
     )
-    call = call.resized(run.batch, tokens, kv_len=run.width * call.paging.page_size)
-    wanted = backend_for(backend, call)
-    with torch.cuda.device(inputs.q.device) if inputs.q.is_cuda else contextlib.nullcontext():
-        # If it fails to build, then that is said now, and its stand-in is not what was asked for.
-        run_on(backend, call, None, False, lambda on: on is wanted and run.run(call, inputs))
+    execute(plan_scheduled, *inputs, route=route, schedule=schedule)
 
 
 def _zeros_like(q: Tensor, tokens: int) -> Tensor:

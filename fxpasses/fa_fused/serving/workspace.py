@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
 import torch
 
 from fa_fused.common import config
 from fa_fused.common.checks import CACHE_DTYPES, check_choice, checked_integer
-from fa_kernels.attention.backends import auto_order, backend_for
-from fa_kernels.attention.schedule import SHORT_QUERY_ROWS, ceil_div
-from fa_kernels.attention.spec import AttentionCall, Paging
+from fa_kernels.attention.dispatch import plan_scheduled
+from fa_kernels.attention.schedule import SHORT_QUERY_ROWS
+from fa_kernels.attention.selection import Route, auto_order, backend_for
+from fa_kernels.attention.spec import KV, AttentionSpec, Epilogue, Mask, PagedInputs, Queries
+from fa_kernels.common.layout import ceil_div
 from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.target import NAMED_TARGETS, current_target
 
 
@@ -49,19 +56,68 @@ def workspace_bytes(
         raise ValueError(f"the {backend} backend has no bounded workspace over a paged cache")
     gpu = NAMED_TARGETS[target] if target else current_target()
     capacity = ceil_div(max_length, page_size) * page_size
-    largest = AttentionCall(
-        gpu or NAMED_TARGETS["sm90"], torch.float16, max_batch, heads, kv_heads, 1, capacity,
-        head_dim, head_dim, 1.0, torch.float16, cache_dtype,
-        output_quant=QuantScheme("tensor") if quantized_output else None,
-        paging=Paging(page_size, max_batch, window),
+    decode = AttentionSpec(
+        gpu or NAMED_TARGETS["sm90"], torch.float16, torch.float16, 1, heads, kv_heads,
+        head_dim, head_dim, 1.0, Queries("dense", 1), KV("paged", cache_dtype, capacity, page_size),
+        Mask(window=window),
     )  # fmt: skip
 
     # Splits never fall with the length, but tokens x splits is not monotonic in the tokens.
     # Ragged tokens get the most splits in the fewest sequences, for either size of row tile.
-    calls = [largest.resized(batch, batch) for batch in range(1, max_batch + 1)]
-    for tokens in range(1, (max_tokens or 0) + 1):
-        short = min(ceil_div(tokens * heads // kv_heads, SHORT_QUERY_ROWS), max_batch)
-        calls += [largest.resized(batch, tokens, q_len=None) for batch in {1, short, max_batch}]
-    # A call that a backend cannot serve goes to `auto`'s choice, and `triton` serves them all.
-    names = {"triton"} if backend == "triton" else {backend, *auto_order(largest)} - {"auto"}
-    return max(backend_for(name, call).workspace_bytes(call) for name in names for call in calls)
+    sweeps = [(decode, [(batch, 1) for batch in range(1, max_batch + 1)])]
+    if max_tokens:
+        sizes = [
+            (batch, tokens)
+            for tokens in range(1, max_tokens + 1)
+            for batch in (1, ceil_div(tokens * decode.group, SHORT_QUERY_ROWS), max_batch)
+            if batch <= max_batch
+        ]
+        sweeps.append((dataclasses.replace(decode, queries=Queries("ragged", 1)), sizes))
+    # Each of these is the most costly scheme for some shape.
+    schemes = QuantScheme("tensor"), QuantScheme("group", group_size=heads * head_dim)
+    return max(
+        _scratch_bytes(name, spec, sizes, schemes if quantized_output else (None,))
+        for kind, sizes in sweeps
+        for name, spec in _routes(kind, backend)
+    )
+
+
+def _routes(spec: AttentionSpec, backend: str) -> Iterator[tuple[str, AttentionSpec]]:
+    """A call that ``backend`` cannot serve goes to `auto`'s choice, and `triton` serves them all.
+
+    What is installed here does not count, as the answer may be for another machine.
+    """
+    yield "triton", spec
+    for name in {backend, *auto_order(spec)} - {"auto", "triton"} if backend != "triton" else ():
+        for each in (dataclasses.replace(spec, query_dtype=torch.float8_e4m3fn), spec):
+            if backend_for(name, each).beyond_kernels(each) is None:
+                yield name, each
+                break
+
+
+def _scratch_bytes(
+    name: str,
+    spec: AttentionSpec,
+    sizes: list[tuple[int, int]],
+    schemes: tuple[QuantScheme | None, ...],
+) -> int:
+    """``sizes`` rise. For a given count of splits, the last of them takes the most memory."""
+    backend, largest = backend_for(name, spec), {}
+    for batch, queries in sizes:
+        sized = spec.resized(batch, queries, spec.kv.length)
+        schedule = backend.largest_schedule(sized)
+        largest[schedule.splits] = sized, schedule
+    plans = []
+    for (sized, schedule), scheme in itertools.product(largest.values(), schemes):
+        route = Route(name, dataclasses.replace(sized, epilogue=Epilogue(scheme)))
+        options = {"route": route, "schedule": schedule}
+        plans.append(Plan(plan_scheduled, _meta_inputs(sized), options, spec.target))
+    return max(plan.scratch_bytes for plan in plans)
+
+
+def _meta_inputs(spec: AttentionSpec) -> PagedInputs:
+    q = torch.empty(spec.tokens, spec.heads, spec.head_dim, dtype=spec.dtype, device="meta")
+    cache = q.new_empty(1, spec.kv_heads, spec.kv.page_size, spec.head_dim, dtype=spec.kv.dtype)
+    tables = q.new_empty(spec.batch, spec.kv.length // spec.kv.page_size, dtype=torch.int32)
+    edges = tables.new_empty(spec.batch + 1) if spec.is_ragged else None
+    return PagedInputs(q, cache, cache, tables, tables[:, 0], edges)

@@ -1,104 +1,105 @@
-"""The interface of an attention backend."""
+"""The interface of an attention backend, and the limits that backends share."""
 
 from __future__ import annotations
 
 import abc
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs, AttentionOutputs, PagedInputs
+import torch
 
-
-def unsupported_query(call: AttentionCall) -> str | None:
-    """A paged or FP8 cache is read as it is, so an 8-bit query has to be of the same kind."""
-    is_read_directly = call.paging or call.has_fp8_cache
-    if is_read_directly and call.quantizes_query and call.kv_dtype != call.query_dtype:
-        return "an FP8 query needs an e4m3 cache"
-    return None
-
-
-@dataclasses.dataclass(frozen=True)
-class WarmUp:
-    """A run over empty sequences, with block tables of this shape."""
-
-    batch: int
-    width: int
-    run: Callable[[AttentionCall, PagedInputs], AttentionOutputs]
-    tokens: int = 0  # if the count of ragged queries matters
+from fa_kernels.attention.schedule import (
+    SHORT_QUERY_ROWS,
+    Schedule,
+    Tiling,
+    split_schedule,
+    split_tilings,
+)
+from fa_kernels.attention.spec import AttentionSpec, Outputs
+from fa_kernels.common.layout import power_of_two
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.target import has_triton
 
 
-class AttentionBackend(abc.ABC):
-    """Both checks return None for yes, and the reason for no. Neither reads a setting."""
+class Backend(abc.ABC):
+    """Each check returns None for yes, and the reason for no. None of them reads a setting."""
+
+    def unsupported(self, spec: AttentionSpec) -> str | None:
+        """The support check: can this backend run the call, correctly, on its target?"""
+        return self.beyond_kernels(spec) or self.missing_package()
 
     @abc.abstractmethod
-    def unsupported(self, call: AttentionCall) -> str | None:
-        """The support check: can this backend run the call, correctly, on its target?"""
+    def beyond_kernels(self, spec: AttentionSpec) -> str | None:
+        """The part of the support check that does not depend on what is installed."""
 
-    def unprofitable(self, call: AttentionCall) -> str | None:
+    def missing_package(self) -> str | None:
+        return None
+
+    def unprofitable(self, spec: AttentionSpec) -> str | None:
         """Whether a supported call is measured to be worth running here."""
         return None
 
     @abc.abstractmethod
-    def run(
-        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
-    ) -> AttentionOutputs:
-        """Returns tensors laid out as those of `empty_outputs`. No dimension is 0."""
+    def plan(
+        self, plan: Plan, spec: AttentionSpec, inputs: Any, schedule: Schedule | None
+    ) -> Outputs:
+        """Adds the call's launches. Only warm-up and workspace sizing dictate a ``schedule``."""
 
-    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
-        """For a backend that supports paged calls; laid out as by `empty_paged_outputs`."""
-        raise NotImplementedError
+    # The rest is for paged calls. By default it describes the Triton kernel.
 
-    def workspace_bytes(self, call: AttentionCall) -> int:
-        """At least what `run_paged` allocates beyond its results."""
-        raise NotImplementedError
+    def largest_schedule(self, spec: AttentionSpec) -> Schedule:
+        """It takes as much scratch memory as this call, or the same with narrower tables."""
+        return split_schedule(spec)
 
-    def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
-        """Runs that together build all that a paged call of at most these sizes can need."""
-        raise NotImplementedError
+    def tilings(self, spec: AttentionSpec) -> list[Tiling]:
+        return split_tilings(spec)
 
-
-class PlannedBackend(AttentionBackend):
-    """Over a paged cache, its launch plan decides its workspace and its kernel variants."""
-
-    def paged_plan(self, call: AttentionCall) -> plan.DecodePlan:
-        """By default the Triton kernel's, which also finishes a library's result."""
-        return plan.paged_plan(call)
-
-    def paged_tilings(self, call: AttentionCall) -> list[plan.Tiling]:
-        """All that `paged_plan` may pick when only the sizes change."""
-        return plan.paged_tilings(call)
-
-    @abc.abstractmethod
-    def run_planned(
-        self, call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
-    ) -> AttentionOutputs: ...
-
-    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
-        return self.run_planned(call, inputs, self.paged_plan(call))
-
-    def most_splits(self, call: AttentionCall) -> int:
-        """For this call, or the same with narrower block tables."""
-        return self.paged_plan(call).splits
-
-    def workspace_bytes(self, call: AttentionCall) -> int:
-        return plan.workspace_bytes(call, self.most_splits(call))
-
-    def warm_ups(self, largest: AttentionCall) -> Iterator[WarmUp]:
+    def warm_ups(self, largest: AttentionSpec) -> Iterator[tuple[AttentionSpec, Schedule | None]]:
+        """Small calls that together build all that a call of at most these sizes can need."""
         # Splits do not always fall with the batch, and a larger tile reaches further back.
-        batches = range(1, min(largest.batch or 1, 1024) + 1)
-        calls = [largest.resized(batch, batch) for batch in batches]
-        if largest.q_len is None:
-            calls.append(largest.resized(1, plan.SHORT_QUERY_ROWS // largest.group + 1))
-        most = max(map(self.most_splits, calls))
-        for tiling in self.paged_tilings(largest):
-            for splits in plan.split_counts(most):
-                run = functools.partial(self._run_with, plan.DecodePlan(tiling, 1, splits))
-                # A per-tensor scale over a single token is finished as a per-token one.
-                yield from (WarmUp(batch, 1, run) for batch in (1, 2))
+        sizes = [(batch, batch) for batch in range(1, min(largest.batch, 1024) + 1)]
+        sizes.append((1, SHORT_QUERY_ROWS // largest.group + 1))
+        specs = [with_tokens(largest, *size, largest.kv.length) for size in sizes]
+        most = max(self.largest_schedule(spec).splits for spec in specs)
+        # The merge kernel has one variant for each power of two.
+        counts = [n for n in range(1, most + 1) if n in (most, power_of_two(n))]
+        for batch in (1, 2):  # a per-tensor scale over a single token is found as a per-token one
+            small = with_tokens(largest, batch, batch, largest.kv.page_size)
+            yield from (
+                (small, Schedule(each, n)) for each in self.tilings(largest) for n in counts
+            )
 
-    def _run_with(
-        self, launch_plan: plan.DecodePlan, call: AttentionCall, inputs: PagedInputs
-    ) -> AttentionOutputs:
-        return self.run_planned(call, inputs, launch_plan)
+
+def with_tokens(spec: AttentionSpec, batch: int, tokens: int, keys: int) -> AttentionSpec:
+    """Resizes a paged call. Unless its queries are ragged, it keeps one for each sequence."""
+    return spec.resized(batch, tokens if spec.is_ragged else 1, keys)
+
+
+def beyond_gpu_kernels(spec: AttentionSpec) -> str | None:
+    """The limits of all GPU backends: each quantizes and summarises through Triton."""
+    if spec.target is None:
+        return "the tensors are not on an NVIDIA GPU"
+    if spec.target.capability < 80:
+        return f"{spec.target} is older than sm80"
+    if not has_triton():
+        return "Triton is not installed"
+    if spec.dtype not in (torch.bfloat16, torch.float16):
+        return f"the kernels take bfloat16 and float16, not {spec.dtype}; cast the model to one"
+    for dim in (spec.head_dim, spec.value_dim):
+        if dim % 8 or dim > 256:
+            return f"head size {dim} is not a multiple of 8 up to 256"
+    if not 0 < spec.scale < float("inf"):
+        return f"the softmax scale {spec.scale} is not positive and finite"
+    if not spec.target.has_fp8 and (spec.quantizes_query or spec.has_fp8_kv or spec.epilogue.quant):
+        return f"{spec.target} has no FP8 instructions"
+    if spec.epilogue.returns_lse:
+        return "the kernels return no log-sum-exp"
+    return spec.beyond_limits()
+
+
+def mismatched_query(spec: AttentionSpec) -> str | None:
+    """Paged or FP8 keys are read as they are, so an 8-bit query has to be of their dtype."""
+    is_read_directly = spec.is_paged or spec.has_fp8_kv
+    if is_read_directly and spec.quantizes_query and spec.kv.dtype != spec.query_dtype:
+        return "an FP8 query needs an e4m3 cache"
+    return None

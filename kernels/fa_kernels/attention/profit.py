@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_kernels.attention.schedule import HOPPER_ROWS
-from fa_kernels.attention.spec import AttentionCall
+from fa_kernels.attention.schedule import CUDA_ROWS
+from fa_kernels.attention.spec import AttentionSpec
 
 TOO_SHORT = "the sequence is too short to repay quantizing Q, K and V"
 
@@ -21,19 +21,20 @@ class Overheads(NamedTuple):
     launch: int
 
 
-def unprofitable_8_bits(call: AttentionCall, overheads: Overheads) -> str | None:
+def unprofitable_8_bits(spec: AttentionSpec, overheads: Overheads) -> str | None:
     """A symbolic size counts as large, and is asked about again when it is known."""
-    if not call.quantizes_keys:
+    if not spec.quantizes_keys:
         return None
-    if call.is_decode:
+    if spec.is_decode:
         return "decode is bound by reading its 16-bit K and V"
-    if call.q_len is None or call.kv_len is None:
+    q_len, kv_len = spec.queries.length, spec.kv.length
+    if q_len is None or kv_len is None:
         return None
     # Under a mask, the keys beyond the queries' count may well be an empty part of a cache.
-    is_masked = call.causal or call.bounded or call.mask_kind
-    keys = min(call.q_len, call.kv_len) if is_masked else call.kv_len
-    seen = (keys + HOPPER_ROWS) // 2 if call.causal or call.bounded else keys
-    gain = call.heads * call.q_len * (seen - overheads.query) - call.kv_heads * keys * overheads.key
-    if gain * (call.batch or overheads.launch) < overheads.launch:
+    is_masked = spec.mask.causal or spec.mask.has_ranges or spec.mask.kind
+    keys = min(q_len, kv_len) if is_masked else kv_len
+    visible = (keys + CUDA_ROWS) // 2 if spec.mask.causal or spec.mask.has_ranges else keys
+    gain = spec.heads * q_len * (visible - overheads.query) - spec.kv_heads * keys * overheads.key
+    if gain * (spec.batch or overheads.launch) < overheads.launch:
         return TOO_SHORT
     return None

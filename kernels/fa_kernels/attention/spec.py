@@ -6,10 +6,11 @@ import dataclasses
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
+from fa_kernels.common.layout import Empty, empty_heads
 from fa_kernels.quant.scheme import FP8_DTYPES, QuantScheme
-from fa_kernels.runtime.target import Target
+from fa_kernels.runtime.buffer import Operand
+from fa_kernels.runtime.target import NAMED_TARGETS, Target
 
 # Up to this many queries a sequence, a call is bound by reading K and V.
 MAX_DECODE_QUERIES = 16
@@ -18,63 +19,104 @@ MAX_DECODE_QUERIES = 16
 MOST_KEYS = 1 << 28
 MOST_QUERY_ROWS = 1 << 30
 
-# An additive mask hides a key that lies this far below the largest entry of its row. Such a key
-# weighs exactly 0 in fp32 unless the row's logits differ by about as much.
-HIDING_GAP = 30000.0
+# A size is None while it is symbolic, so that a compiled graph's route cannot depend on it. By the
+# time a call is planned, all sizes are known.
+Size = int | Any
 
 # "keys" is a bool mask that is the same for all heads and queries, such as padding.
 MaskKind = Literal["keys", "bool", "bias"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Paging:
-    """What only a call over a paged cache has. Its queries are the last tokens of a sequence."""
+class Queries(NamedTuple):
+    """Dense queries have ``length`` tokens in each sequence, and ragged ones in all together."""
 
-    page_size: int
-    tokens: int | None
-    window: int | None = None  # it counts the current token
+    layout: Literal["dense", "ragged"]
+    length: Size
+
+
+class KV(NamedTuple):
+    """How K and V are stored. "fp8_cache" is the format of `fa_kernels.kv_cache.fp8_cache`."""
+
+    layout: Literal["dense", "paged", "fp8_cache"]
+    dtype: torch.dtype
+    length: Size  # of a sequence; if paged, what the block tables have room for
+    # The rest describes a paged cache.
+    page_size: int = 0
     is_regular: bool = True  # K and V have the same strides, and rows aligned to 16 bytes
     is_huge: bool = False  # offsets into a cache need more than 31 bits
     has_row_strides: bool = True  # K's strides are multiples of the head size
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionCall:
-    """What matching, selection, launch planning and the report know of a call.
+class Mask(NamedTuple):
+    """Over a paged cache, the queries are a sequence's last tokens, and only ``window`` applies."""
 
-    A batch size or a length is None while it is symbolic, so that a compiled graph's route
-    cannot depend on it. Over a paged cache, ``q_len`` is 1, or None for ragged queries, and
-    ``kv_len`` is what the block tables have room for.
-    """
+    causal: bool = False  # as in SDPA: query i sees keys 0..i
+    has_ranges: bool = False  # each query sees one range of keys
+    kind: MaskKind | None = None  # of the mask tensor, if there is one
+    window: int | None = None  # it counts the current token
+
+
+class Epilogue(NamedTuple):
+    quant: QuantScheme | None = None
+    heads_first: bool = False  # in the memory of a dense output; FP8 codes never are
+    returns_lse: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """What matching, selection, planning and the report know of a call."""
 
     target: Target | None
     dtype: torch.dtype  # the model's
-    batch: int | None
+    query_dtype: torch.dtype  # in the first matmul
+    batch: Size
     heads: int
     kv_heads: int
-    q_len: int | None
-    kv_len: int | None
     head_dim: int
     value_dim: int
     scale: float
-    query_dtype: torch.dtype
-    kv_dtype: torch.dtype
-    causal: bool = False  # as in SDPA: query i sees keys 0..i
-    bounded: bool = False  # each query sees one range of keys
-    mask_kind: MaskKind | None = None
-    output_quant: QuantScheme | None = None
+    queries: Queries
+    kv: KV
+    mask: Mask = Mask()  # noqa: RUF009
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
     softcap: float | None = None
     has_sinks: bool = False
-    is_packed: bool = False  # K and V are as `packed` says
-    paging: Paging | None = None
+
+    @property
+    def gpu(self) -> Target:
+        """Off the GPU, the reference and Triton's interpreter take Hopper's tiles."""
+        return self.target or NAMED_TARGETS["sm90"]
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
 
     @property
+    def tokens(self) -> Size:
+        """The queries of one head, over the whole batch."""
+        length = self.queries.length
+        return length if self.is_ragged else length and self.batch and length * self.batch
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.queries.layout == "ragged"
+
+    @property
+    def is_paged(self) -> bool:
+        return self.kv.layout == "paged"
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv.layout == "fp8_cache"
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv.dtype in FP8_DTYPES
+
+    @property
     def is_decode(self) -> bool:
-        return self.q_len is not None and self.q_len <= MAX_DECODE_QUERIES
+        layout, length = self.queries
+        return layout == "dense" and length is not None and length <= MAX_DECODE_QUERIES
 
     @property
     def is_wide(self) -> bool:
@@ -85,12 +127,8 @@ class AttentionCall:
         return self.query_dtype != self.dtype
 
     @property
-    def has_fp8_cache(self) -> bool:
-        return self.kv_dtype in FP8_DTYPES
-
-    @property
     def quantizes_keys(self) -> bool:
-        return self.quantizes_query and not self.has_fp8_cache
+        return self.quantizes_query and not self.has_fp8_kv
 
     @property
     def quantizes_values(self) -> bool:
@@ -105,60 +143,77 @@ class AttentionCall:
     @property
     def hides_keys(self) -> bool:
         """Whether a key that one query sees may be hidden from another."""
-        return self.causal or self.bounded or self.mask_kind in ("bool", "bias")
+        return self.mask.causal or self.mask.has_ranges or self.mask.kind in ("bool", "bias")
+
+    @property
+    def window(self) -> int:
+        """The most keys that one query sees."""
+        return min(self.mask.window or self.kv.length, self.kv.length)
 
     def beyond_limits(self) -> str | None:
         """Of the GPU kernels. A symbolic size passes here, and is checked when it is known."""
-        tokens = self.paging.tokens if self.paging else (self.batch or 1) * (self.q_len or 1)
-        if max(self.kv_len or 0, self.q_len or 0) > MOST_KEYS:
+        q_len = 1 if self.is_ragged else self.queries.length or 1
+        if max(self.kv.length or 0, q_len) > MOST_KEYS:
             return f"the kernels take at most {MOST_KEYS} tokens a sequence"
-        if (tokens or 1) * self.heads > MOST_QUERY_ROWS:
+        if (self.tokens or q_len) * self.heads > MOST_QUERY_ROWS:
             return f"the kernels take at most {MOST_QUERY_ROWS} queries, over all heads"
         return None
 
-    def resized(self, batch: int | None, tokens: int | None, **changes: Any) -> AttentionCall:
-        paging = self.paging and dataclasses.replace(self.paging, tokens=tokens)
-        return dataclasses.replace(self, batch=batch, paging=paging, **changes)
+    def resized(self, batch: Size, queries: Size, keys: Size) -> AttentionSpec:
+        """``queries`` and ``keys`` are the new lengths of `Queries` and `KV`."""
+        sized, kv = Queries(self.queries.layout, queries), self.kv._replace(length=keys)
+        return dataclasses.replace(self, batch=batch, queries=sized, kv=kv)
 
 
-class AttentionInputs(NamedTuple):
+class DenseInputs(NamedTuple):
     """The tensors of a call. A dimension of a mask or a scale may be 1, and then broadcasts."""
 
-    q: Tensor  # [batch, heads, q_len, head_dim]
-    k: Tensor  # [batch, kv_heads, kv_len, head_dim]
-    v: Tensor  # [batch, kv_heads, kv_len, value_dim]
-    k_scale: Tensor | None = None  # [batch, kv_heads] for an FP8 k; if packed [..., kv_len, 1]
-    v_scale: Tensor | None = None
-    bounds: Tensor | None = None  # int32 [batch, q_len, 2]: a query sees keys first <= j < end
-    span: Tensor | None = None  # int32 [batch, 2]: the least first and the greatest end
-    mask: Tensor | None = None  # bool or additive [batch, heads, q_len, kv_len]
-    tiles: Tensor | None = None  # `summarize_mask` makes these two from the mask
-    seen: Tensor | None = None
-    out_scale: Tensor | None = None  # one element, for a static output quant
-    sinks: Tensor | None = None  # fp32 [heads]
-    k_centre: Tensor | None = None  # fp32 [batch, kv_heads, centres, head_dim], if packed
-    key_groups: Tensor | None = None  # `group_keys` makes it. Without it, K has one centre
+    q: Operand  # [batch, heads, q_len, head_dim]
+    k: Operand  # [batch, kv_heads, kv_len, head_dim]
+    v: Operand  # [batch, kv_heads, kv_len, value_dim]
+    k_scale: Operand = None  # [batch, kv_heads] for an FP8 k; in an FP8 cache [..., kv_len, 1]
+    v_scale: Operand = None
+    bounds: Operand = None  # int32 [batch, q_len, 2]: a query sees keys first <= j < end
+    span: Operand = None  # int32 [batch, 2]: the least first and the greatest end
+    mask: Operand = None  # bool or additive [batch, heads, q_len, kv_len]
+    tiles: Operand = None  # `summarize_mask` makes these two from the mask
+    key_mask: Operand = None  # bool [batch, kv_len]: the keys that some query sees
+    out_scale: Operand = None  # one element, for a static output quant
+    sinks: Operand = None  # fp32 [heads]
+    k_centre: Operand = None  # fp32 [batch, kv_heads, centres, head_dim], of an FP8 cache
+    key_groups: Operand = None  # `group_keys` makes it. Without it, K has one centre
+    short_tiles: Operand = None  # in place of ``tiles``, should short inputs stay in 16 bits
+    out: Operand = None  # the caller's own output, laid out as `empty_outputs` would
 
 
 class PagedInputs(NamedTuple):
     """The tensors of a call over a paged cache. A scale has one element, or one for each head."""
 
-    q: Tensor  # [tokens, heads, head_dim]
-    k_cache: Tensor  # [pages, kv_heads, page_size, head_dim]
-    v_cache: Tensor
-    block_tables: Tensor  # [batch, pages of a sequence]
-    seq_lens: Tensor  # [batch]
-    cu_seqlens_q: Tensor | None = None  # [batch + 1]
-    q_scale: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    sinks: Tensor | None = None  # [heads]
-    out_scale: Tensor | None = None
+    q: Operand  # [tokens, heads, head_dim]
+    k_cache: Operand  # [pages, kv_heads, page_size, head_dim]
+    v_cache: Operand
+    block_tables: Operand  # [batch, pages of a sequence]
+    seq_lens: Operand  # [batch]
+    cu_seqlens_q: Operand = None  # [batch + 1]
+    q_scale: Operand = None
+    k_scale: Operand = None
+    v_scale: Operand = None
+    sinks: Operand = None  # [heads]
+    out_scale: Operand = None
+    out: Operand = None
 
 
-class AttentionOutputs(NamedTuple):
-    out: Tensor  # [batch, heads, q_len, value_dim]; token-major in memory if it is FP8
-    scales: Tensor  # fp32, of `QuantScheme.scale_shape`; empty unless the scheme is dynamic
+class Outputs(NamedTuple):
+    out: Operand  # shaped like q, with V's head size
+    scales: Operand  # fp32, of `QuantScheme.scale_shape`; empty unless the scheme is dynamic
+    lse: Operand = None  # fp32, shaped like q without its last dimension; natural log
+
+
+class Partials(NamedTuple):
+    """What the splits of a decode kernel leave for `merge`."""
+
+    sums: Operand  # [tokens, heads, splits, padded value_dim]
+    stats: Operand  # [tokens, heads, splits, 2]
 
 
 def mask_kind_of(dtype: torch.dtype, varies_by_row: bool) -> MaskKind:
@@ -167,22 +222,14 @@ def mask_kind_of(dtype: torch.dtype, varies_by_row: bool) -> MaskKind:
     return "bool" if varies_by_row else "keys"
 
 
-def empty_outputs(
-    q: Tensor, value_dim: int, quant: QuantScheme | None = None, heads_first: bool = False
-) -> AttentionOutputs:
-    batch, heads, q_len, _ = q.shape
-    dtype = quant.dtype if quant else q.dtype
-    if heads_first:
-        out = q.new_empty((batch, heads, q_len, value_dim), dtype=dtype)
+def empty_outputs(empty: Empty, q: Operand, value_dim: int, epilogue: Epilogue) -> Outputs:
+    """``q`` is that of `DenseInputs` or of `PagedInputs`."""
+    quant, (*rows, _) = epilogue.quant, q.shape
+    shape, dtype = (*rows, value_dim), quant.dtype if quant else q.dtype
+    if len(rows) == 3:
+        out = empty_heads(empty, shape, dtype, epilogue.heads_first and not quant)
     else:
-        out = q.new_empty((batch, q_len, heads, value_dim), dtype=dtype).transpose(1, 2)
-    shape = quant.scale_shape((batch, q_len), heads * value_dim) if quant else (0,)
-    return AttentionOutputs(out, q.new_empty(shape, dtype=torch.float32))
-
-
-def empty_paged_outputs(q: Tensor, value_dim: int, quant: QuantScheme | None) -> AttentionOutputs:
-    """The output is ``[tokens, heads, value_dim]``, and dense."""
-    tokens, heads, _ = q.shape
-    out = q.new_empty((tokens, heads, value_dim), dtype=quant.dtype if quant else q.dtype)
-    shape = quant.scale_shape((tokens,), heads * value_dim) if quant else (0,)
-    return AttentionOutputs(out, q.new_empty(shape, dtype=torch.float32))
+        out = empty(shape, dtype=dtype)
+    scales = quant.scale_shape(tuple(rows[::2]), rows[1] * value_dim) if quant else (0,)
+    lse = empty(rows, dtype=torch.float32) if epilogue.returns_lse else None
+    return Outputs(out, empty(scales, dtype=torch.float32), lse)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+# Q and K are rotated in blocks of at most this many channels, so the matrix fits shared memory.
+ROTATION_BLOCK = 128
+
 
 def rotated_in_blocks(x: Tensor, block: int) -> Tensor:
     """A Hadamard rotation, which spreads outlier channels, keeps q . k, and is its own inverse."""

@@ -14,17 +14,10 @@ and a key that is written alone becomes the first free one. They stay until the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fa_kernels.attention.schedule import CENTRE_REACH
-from fa_kernels.kv_cache.reference import fp8_cache as reference
-from fa_kernels.runtime.registration import define
-from fa_kernels.runtime.replay import replayed
-from fa_kernels.runtime.running import by_triton_or_reference
+from fa_kernels.kv_cache.spec import CENTRE_REACH
 
 _CENTRE_SAMPLES = 16
 _END_KEYS = 4
@@ -59,34 +52,3 @@ def _trimmed_mean(samples: Tensor) -> Tensor:
     inner_mean = samples.where(is_inner, 0).sum(3) / count.clamp_min(1)
     low, high = samples.amin(3), samples.amax(3)
     return inner_mean.where(count > 0, low.where(low.abs() < high.abs(), high))
-
-
-def _run_unpack(tensors: Sequence[Any], dtype: torch.dtype) -> Sequence[Tensor]:
-    out = _unpacked_shape(*tensors, dtype)
-
-    def by_triton() -> None:
-        from fa_kernels.kv_cache.triton.fp8_cache import unpack_into
-
-        unpack_into(out, *tensors)
-
-    by_triton_or_reference(
-        "cache unpacking", out, by_triton, lambda: reference.unpack_into(out, *tensors), True
-    )
-    return (out,)
-
-
-def _unpack(codes: Tensor, scales: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return replayed(_run_unpack, (codes, scales, centre), dtype)[0]
-
-
-def _unpacked_shape(codes: Tensor, *rest: Any) -> Tensor:
-    return codes.new_empty(codes.shape, dtype=rest[-1])
-
-
-# The passes look for this op ahead of attention, and have decode read the codes instead.
-UNPACK = define(
-    "unpack_cache(Tensor codes, Tensor scales, Tensor? centre, ScalarType dtype) -> Tensor",
-    _unpack,
-    _unpacked_shape,
-    only_in_graphs=True,
-)

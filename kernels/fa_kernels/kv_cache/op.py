@@ -7,75 +7,51 @@ writes later, when they can see whether the caches share a buffer.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fa_kernels.attention.spec import empty_outputs
-from fa_kernels.kv_cache.reference import write as reference
+from fa_kernels.common.layout import empty_heads
+from fa_kernels.kv_cache.dispatch import plan_unpack, plan_writes
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
-from fa_kernels.runtime import dry_run as rehearsal
+from fa_kernels.runtime import dry_run
+from fa_kernels.runtime.buffer import Buffer, Operand
+from fa_kernels.runtime.execute import execute, planned
+from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.registration import define
-from fa_kernels.runtime.replay import replayed
-from fa_kernels.runtime.running import by_triton_or_reference
 
 
-def _write_heads(
-    q: Write | None, k: Write, *rest: Any, emulate: Any = None, strict: bool = False
+def _writing_slots(planner: Callable[..., Any], at: int) -> Callable[..., Any]:
+    """As `planned`. In a dry run, the slots of a paged cache, argument ``at``, are all padding."""
+
+    def run(*args: Any, **options: Any) -> Any:
+        if dry_run.current.get() is not None and options.get("place", "slot") == "slot":
+            dry_run.note(args, tuple(options.items()))
+            args = (*args[:at], args[at].new_full(args[at].shape, -1), *args[at + 1 :])
+        return execute(planner, *args, **options)
+
+    return run
+
+
+def _to_slots(x: Buffer, cache: Buffer, scale: Operand) -> Write:
+    one_sequence = x.as_strided((1, *x.shape), (0, *x.strides))
+    return Write(one_sequence.transpose(1, 2), cache, "slot", scale)
+
+
+def _append_one(plan: Plan, x: Buffer, cache: Buffer, slots: Buffer, scale: Operand) -> None:
+    plan_writes(plan, None, _to_slots(x, cache, scale), None, slots)
+
+
+def _append_both(
+    plan: Plan, k: Buffer, v: Buffer, k_cache: Buffer, v_cache: Buffer, slots: Buffer, *scales: Any
 ) -> None:
-    def by_triton() -> None:
-        from fa_kernels.kv_cache.triton.write import write_heads
-
-        write_heads(q, k, *rest)
-
-    by_reference = functools.partial(reference.write_heads, q, k, *rest)
-    what = "cache write" if q is None else "RoPE"
-    is_fp8 = k.out.dtype.itemsize == 1
-    by_triton_or_reference(what, k.x, by_triton, by_reference, is_fp8, emulate, strict)
+    k_write, v_write = map(_to_slots, (k, v), (k_cache, v_cache), scales)
+    plan_writes(plan, None, k_write, v_write, slots)
 
 
-def _into_slots(run: Any, slots: Tensor, *tensors: Tensor | None, options: Any = ()) -> Any:
-    """``run`` writes to these slots of a paged cache, unless this is a rehearsal."""
-
-    def repeat(other_slots: Tensor) -> Sequence[Tensor]:
-        return replayed(run, (other_slots, *tensors), *options)
-
-    if (rehearsed := rehearsal.current.get()) is None:
-        return repeat(slots)
-    rehearsed.note((slots, *tensors), *options)
-    return repeat(slots.new_full(slots.shape, -1))
-
-
-def _run_append(tensors: Sequence[Any]) -> Sequence[Tensor]:
-    slots, *given = tensors
-    k, *v = (
-        Write(x.unsqueeze(0).transpose(1, 2), cache, "slot", scale)
-        for x, cache, scale in zip(given[::3], given[1::3], given[2::3], strict=True)
-    )
-    _write_heads(None, k, v[0] if v else None, slots, None)
-    return ()
-
-
-# Takes the slots, and one or two of (values, cache, scale).
-_append = functools.partial(_into_slots, _run_append)
-
-
-def _append_to_cache(x: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> None:
-    _append(slots, x, cache, scale)
-
-
-def _append_to_caches(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    k_scale: Any,
-    v_scale: Any,
-) -> None:
-    _append(slots, k, k_cache, k_scale, v, v_cache, v_scale)
+_append_to_caches = _writing_slots(_append_both, 4)
 
 
 def _append_to_buffer(
@@ -84,61 +60,56 @@ def _append_to_buffer(
     """A view is a cache's 4 sizes, its 4 strides, and its offset from the start of ``buffer``."""
     start = buffer.storage_offset()
     k_cache, v_cache = (buffer.as_strided(view[:4], view[4:8], start + view[8]) for view in views)
-    _append(slots, k, k_cache, k_scale, v, v_cache, v_scale)
+    _append_to_caches(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
-def _cache_writes(k: Tensor, place: Any, weight: Any, v: Tensor, *cache: Any) -> list[Write]:
-    k_cache, v_cache, k_scale, v_scale, *centre = cache
-    return [Write(k, k_cache, place, k_scale, weight, *centre), Write(v, v_cache, place, v_scale)]
+def _cache_writes(place: Any, weight: Operand, k: Buffer, *stores: Operand) -> tuple[Write, Write]:
+    v, k_cache, v_cache, k_scale, v_scale, *centre = stores
+    return Write(k, k_cache, place, k_scale, weight, *centre), Write(v, v_cache, place, v_scale)
 
 
-def _run_pack(tensors: Sequence[Any]) -> Sequence[Tensor]:
-    k, *stores, slots = tensors
-    place = "same" if slots is None else "run"
-    _write_heads(None, *_cache_writes(k, place, None, *stores), slots, None)
-    return ()
+def _pack(plan: Plan, k: Buffer, *stores_and_slots: Operand) -> None:
+    *stores, slots = stores_and_slots
+    plan_writes(plan, None, *_cache_writes("run" if slots else "same", None, k, *stores), slots)
 
 
-def _pack_into(*tensors: Any) -> None:
-    replayed(_run_pack, tensors)
-
-
-def _empty_like(x: Tensor, heads_first: bool) -> Tensor:
-    return empty_outputs(x, x.shape[3], None, heads_first).out
-
-
-def _run_rope(tensors: Sequence[Any], *options: Any) -> Sequence[Tensor]:
-    slots, q, k, cos, sin, q_weight, k_weight, *stores = tensors
-    heads_first, place, emulate, strict, *rotation = options
-    q_write = Write(q, _empty_like(q, heads_first), "same", weight=q_weight)
-    v_write = None
-    if stores:
-        k_write, v_write = _cache_writes(k, place, k_weight, *stores)
-    else:
-        k_write = Write(k, _empty_like(k, heads_first), "same", weight=k_weight)
-    tables = Tables(Rotation(**dict(rotation)), cos, sin)
-    _write_heads(q_write, k_write, v_write, slots, tables, emulate=emulate, strict=strict)
-    return (q_write.out,) if stores else (q_write.out, k_write.out)
+def _unpack(plan: Plan, codes: Buffer, scales: Buffer, centre: Operand, dtype: torch.dtype) -> Any:
+    out = plan.empty(codes.shape, dtype)
+    plan_unpack(plan, out, codes, scales, centre)
+    return out
 
 
 def _rope(
-    *tensors: Any,
-    heads_first: bool = False,
+    plan: Plan,
+    q: Buffer,
+    k: Buffer,
+    cos: Buffer,
+    sin: Buffer,
+    q_weight: Buffer | None,
+    k_weight: Buffer | None,
+    *stores_and_slots: Operand,
     place: str = "same",
+    heads_first: bool = False,
     emulate: str | None = None,
-    strict: bool = False,
     **rotation: Any,
 ) -> Any:
-    options = heads_first, place, emulate, strict, *rotation.items()
+    def rotated(x: Buffer, weight: Buffer | None) -> Write:
+        return Write(
+            x, empty_heads(plan.empty, x.shape, x.dtype, heads_first), "same", None, weight
+        )
+
+    q_write, tables = rotated(q, q_weight), Tables(Rotation(**rotation), cos, sin)
     if place == "same":
-        return replayed(_run_rope, (None, *tensors), *options)
-    if place == "slot":
-        return _into_slots(_run_rope, tensors[-1], *tensors[:-1], options=options)[0]
-    return replayed(_run_rope, (tensors[-1], *tensors[:-1]), *options)[0]
+        k_write = rotated(k, k_weight)
+        plan_writes(plan, q_write, k_write, None, None, tables, emulate)
+        return q_write.out, k_write.out
+    *stores, slots = stores_and_slots
+    plan_writes(plan, q_write, *_cache_writes(place, k_weight, k, *stores), slots, tables, emulate)
+    return q_write.out
 
 
 def _rope_shapes(*tensors: Any, heads_first: bool = False, place: str = "same", **_: Any) -> Any:
-    q, k = (_empty_like(x, heads_first) for x in tensors[:2])
+    q, k = (empty_heads(x.new_empty, x.shape, x.dtype, heads_first) for x in tensors[:2])
     return (q, k) if place == "same" else q
 
 
@@ -148,7 +119,7 @@ def _no_result(*_: Any) -> None:
 
 APPEND_TO_CACHE = define(
     "append_to_cache(Tensor x, Tensor(a!) cache, Tensor slots, Tensor? scale) -> ()",
-    _append_to_cache,
+    _writing_slots(_append_one, 2),
     _no_result,
 )
 APPEND_TO_CACHES = define(
@@ -163,12 +134,21 @@ APPEND_TO_BUFFER = define(
     _append_to_buffer,
     _no_result,
 )
-_PACKED = (
+_FP8_CACHE = (
     "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!) k_scale, Tensor(d!) v_scale,"
     " Tensor(e!) centre"
 )
 # To a "run", or without ``slots`` to the "same" place.
-PACK_INTO = define(f"pack_into(Tensor k, {_PACKED}, Tensor? slots) -> ()", _pack_into, _no_result)
+PACK_INTO = define(
+    f"pack_into(Tensor k, {_FP8_CACHE}, Tensor? slots) -> ()", planned(_pack), _no_result
+)
+# The passes look for this op ahead of attention, and have decode read the codes instead.
+UNPACK = define(
+    "unpack_cache(Tensor codes, Tensor scales, Tensor? centre, ScalarType dtype) -> Tensor",
+    planned(_unpack),
+    lambda codes, scales, centre, dtype: codes.new_empty(codes.shape, dtype=dtype),
+    only_in_graphs=True,
+)
 
 # `Write`, `Tables` and `Rotation` describe the arguments.
 _ROTATED = "Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
@@ -178,18 +158,18 @@ _ROTATION = (
 )
 ROPE = define(
     f"rope({_ROTATED}, *, {_ROTATION}) -> (Tensor, Tensor)",
-    _rope,
+    planned(_rope),
     _rope_shapes,
     only_in_graphs=True,
 )
 ROPE_AND_STORE = define(
     f"rope_and_store({_ROTATED}, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k_scale,"
     f" Tensor? v_scale, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
-    _rope,
+    _writing_slots(_rope, 11),
     _rope_shapes,
 )
 ROPE_AND_PACK = define(
-    f"rope_and_pack({_ROTATED}, {_PACKED}, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
-    _rope,
+    f"rope_and_pack({_ROTATED}, {_FP8_CACHE}, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
+    planned(_rope),
     _rope_shapes,
 )

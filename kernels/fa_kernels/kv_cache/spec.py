@@ -6,7 +6,24 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+
+from fa_kernels.common.hadamard import ROTATION_BLOCK
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.buffer import Operand
+
+# The constants of the FP8 cache, which `fp8_cache` describes.
+CACHE_CENTRES = 3  # for each head
+# The decode kernel divides weights by the least scale, so that cannot be smaller.
+CACHE_SCHEME = QuantScheme("token", scale_min=2.0**-60, scale_dtype=torch.bfloat16)
+# A centre is too far from keys beyond this many times their spread. It would then add about 40%
+# to attention's error.
+CENTRE_REACH = 2.0
+
+
+def cache_rotation(dim: int) -> int:
+    """The size of the blocks in which an FP8 cache's K is rotated. Below 16, none is worth it."""
+    block = min(dim & -dim, ROTATION_BLOCK)
+    return block if block >= 16 else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +44,8 @@ class Rotation:
 
 class Tables(NamedTuple):
     rotation: Rotation
-    cos: Tensor  # [batch or 1, 1, tokens or 1, entries]
-    sin: Tensor
+    cos: Operand  # [batch or 1, 1, tokens or 1, entries]
+    sin: Operand
 
 
 class Write(NamedTuple):
@@ -39,16 +56,16 @@ class Write(NamedTuple):
     - "run": the same with ``slots + t``, where ``slots`` is one number;
     - "slot": slot ``slots[t]`` of a paged cache, if that exists.
 
-    An ``out`` of bytes is a packed cache. Its ``scale`` is then written too, at the same place.
+    An ``out`` of bytes is an FP8 cache. Its ``scale`` is then written too, at the same place.
     A single token becomes its first free ``centre``. A run of one at position 0 first frees all.
     """
 
-    x: Tensor
-    out: Tensor
+    x: Operand
+    out: Operand
     place: Literal["same", "position", "run", "slot"]
-    scale: Tensor | None = None  # to divide by: one, or one for each head
-    weight: Tensor | None = None  # of the norm
-    centre: Tensor | None = None  # dense, and only for a packed K
+    scale: Operand = None  # to divide by: one, or one for each head
+    weight: Operand = None  # of the norm
+    centre: Operand = None  # dense, and only for the K of an FP8 cache
 
     @property
     def packs(self) -> bool:

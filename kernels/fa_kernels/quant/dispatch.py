@@ -1,13 +1,10 @@
-"""Picks a kernel for a quantization, and runs it."""
+"""Picks the backend of a quantization, and adds its launches to a plan."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+from typing import Any
 
-from torch import Tensor
-
-from fa_kernels.attention.triton.backend import can_run_triton
 from fa_kernels.quant import reference
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import (
@@ -15,14 +12,15 @@ from fa_kernels.quant.spec import (
     WIDEST_ROW,
     Producer,
     QuantInputs,
-    QuantJob,
     QuantOutputs,
+    QuantSpec,
 )
-from fa_kernels.runtime.builds import first_that_builds
+from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.nvrtc import missing_compiler
-from fa_kernels.runtime.target import Target, target_of
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.target import Target, has_triton
 
-_SPARES = {"cuda": ("cuda", "triton", "reference"), "triton": ("triton", "reference")}
+_BACKENDS = ("cuda", "triton", "reference")  # each is the spare of the one before it
 
 
 def unsupported_quant(backend: str, target: Target | None) -> str | None:
@@ -33,67 +31,56 @@ def unsupported_quant(backend: str, target: Target | None) -> str | None:
         return f"{target} has no FP8 instructions"
     if backend == "cuda":
         return missing_compiler()
-    return None if can_run_triton(target) else "Triton is not installed"
+    return None if has_triton() else "Triton is not installed"
 
 
 def fastest_quant(target: Target | None) -> str:
-    """CUDA is measured faster on sm90. Elsewhere nothing is, and Triton is the portable one."""
+    """CUDA is measured to be faster on sm90. On other GPUs, Triton is the portable choice."""
     is_measured = target is not None and target.capability == 90
     return "cuda" if is_measured and not unsupported_quant("cuda", target) else "triton"
 
 
-def quantize_into(
+def plan_quant(
+    plan: Plan,
     outputs: QuantOutputs,
     inputs: QuantInputs,
     scheme: QuantScheme,
-    producer: Producer | None = None,
-    backend: str = "auto",
-    strict: bool = False,
+    producer: Producer | None,
+    backend: str,
 ) -> None:
     """On a CPU, ``triton`` is its interpreter."""
-    if backend == "reference" or inputs.x.numel() == 0:
-        return reference.quantize_into(outputs, inputs, scheme, producer)
-    if backend == "auto":
-        backend = fastest_quant(target_of(inputs.x.device))
-    job, arranged = _job(inputs, scheme, producer)
-    if backend == "cuda" and arranged.x.dim() > 2:
-        backend = "triton"
+    if backend != "reference" and inputs.x.numel():
+        spec, rows = _in_rows(plan, inputs, scheme, producer)
+        # Only Triton reads rows that lie in pieces.
+        first = _BACKENDS.index(backend if len(rows.x.shape) == 2 else "triton")
+        kind = scheme, producer, spec.width, inputs.x.dtype
+        if (name := plan.choose("quant", kind, _BACKENDS[first:])) != "reference":
+            from fa_kernels.quant.cuda import quantize as cuda
+            from fa_kernels.quant.triton import quantize as triton
 
-    def run(name: str) -> None:
-        if name == "reference":
-            return reference.quantize_into(outputs, inputs, scheme, producer)
-        from fa_kernels.quant.cuda import quantize as cuda
-        from fa_kernels.quant.triton import quantize as triton
-
-        return (cuda if name == "cuda" else triton).quantize_into(job, outputs, arranged)
-
-    attempts = {name: functools.partial(run, name) for name in _SPARES[backend]}
-    first_that_builds("quant", (scheme, producer, job.width, inputs.x.dtype), attempts, strict)
+            return (cuda if name == "cuda" else triton).quantize(plan, spec, outputs, rows)
+    plan.call(reference.quantize_into, outputs, inputs, scheme, producer)
 
 
-def _job(
-    inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
-) -> tuple[QuantJob, QuantInputs]:
-    x, other, size = _simplified(inputs.x), inputs.other, scheme.group_size
+def _in_rows(
+    plan: Plan, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
+) -> tuple[QuantSpec, QuantInputs]:
+    x, other, size = inputs.x, inputs.other, scheme.group_size
     if size and size not in LANE_GROUPS:  # each such group is taken as a row
-        x, other = (t if t is None else _groups_as_rows(t, size) for t in (x, other))  # type: ignore[assignment]
+        x, other = (each and _groups_as_rows(plan, each, size) for each in (x, other))
         scheme = dataclasses.replace(scheme, granularity="token", group_size=0)
-    width = x.shape[1] if x.dim() == 2 else x.shape[2] * x.shape[3]
-    job = QuantJob(x.numel() // width, width, scheme, producer, "given")
-    if scheme.granularity == "group":
-        job = dataclasses.replace(job, scope="group")
-    elif not scheme.is_static:
-        is_one_row = scheme.granularity == "token" or job.rows == 1
-        job = dataclasses.replace(
-            job, scope="row" if is_one_row and width <= WIDEST_ROW else "apart"
-        )
-    return job, inputs._replace(x=x, other=other)
+    width = x.shape[1] if len(x.shape) == 2 else x.shape[2] * x.shape[3]
+    rows = x.numel() // width
+    if len(x.shape) == 4 and x.is_contiguous() and (other is None or other.is_contiguous()):
+        x, other = (each and each.view(rows, width) for each in (x, other))
+    scope: Any = scheme.granularity
+    if scope in ("token", "tensor"):
+        scope = "row" if (scope == "token" or rows == 1) and width <= WIDEST_ROW else "two_pass"
+    return QuantSpec(rows, width, scheme, producer, scope), inputs._replace(x=x, other=other)
 
 
-def _simplified(x: Tensor) -> Tensor:
-    return x.flatten(2).flatten(0, 1) if x.dim() == 4 and x.is_contiguous() else x
-
-
-def _groups_as_rows(x: Tensor, size: int) -> Tensor:
-    rows = x if x.dim() == 2 else x.flatten(2).flatten(0, 1)
-    return _simplified(rows.unflatten(1, (-1, 1, size)))
+def _groups_as_rows(plan: Plan, x: Buffer, size: int) -> Buffer:
+    if len(x.shape) == 4:
+        return (x if x.is_contiguous() else plan.copy(x)).view(1, x.numel() // size, 1, size)
+    (rows, width), (row_stride, step) = x.shape, x.strides
+    return x.as_strided((rows, width // size, 1, size), (row_stride, size * step, 0, step))

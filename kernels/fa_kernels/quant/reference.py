@@ -30,24 +30,25 @@ def dynamic_scale(amax: Tensor, scheme: QuantScheme) -> Tensor:
     return scale.float().clamp_min(scheme.scale_floor)
 
 
-def quantize(x: Tensor, scheme: QuantScheme, given: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Quantizes ``[*rows, width]``. Returns contiguous codes, and the scales that it computed.
-
-    ``given`` is the static scale, or else an upper bound on the amax.
-    """
+def quantize(
+    x: Tensor, scheme: QuantScheme, scale_or_bound: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Quantizes ``[*rows, width]``. Returns contiguous codes, and the scales it computed."""
     scale_shape = scheme.scale_shape(tuple(x.shape[:-1]), x.shape[-1])
     values = x.float().contiguous()
     if x.numel() == 0:
         return values.to(scheme.dtype), dynamic_scale(values.new_zeros(scale_shape), scheme)
     if scheme.is_static:
-        assert given is not None
-        given = given.float().reshape(())
-        scaled = values * given if scheme.inverse else values / given
+        assert scale_or_bound is not None
+        scale = scale_or_bound.float().reshape(())
+        scaled = values * scale if scheme.inverse else values / scale
         scales = values.new_empty(scale_shape)
     else:
         groups = values.reshape(*scale_shape, -1)
         amax = groups.abs().amax(-1)
-        scales = dynamic_scale(amax if given is None else amax.minimum(given.reshape(())), scheme)
+        if scale_or_bound is not None:
+            amax = amax.minimum(scale_or_bound.reshape(()))
+        scales = dynamic_scale(amax, scheme)
         scaled = (groups / scales[..., None]).reshape(x.shape)
     return saturating_cast(scaled.clamp(scheme.low, scheme.high), scheme.dtype), scales
 
@@ -78,6 +79,6 @@ def quantize_into(
     outputs: QuantOutputs, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
 ) -> None:
     x = _produced(inputs, producer, outputs.total) if producer else inputs.x
-    codes, scales = quantize(x.flatten(2) if x.dim() == 4 else x, scheme, inputs.given)
+    codes, scales = quantize(x.flatten(2) if x.dim() == 4 else x, scheme, inputs.scale_or_bound)
     outputs.codes.copy_(codes.view(outputs.codes.shape))
     outputs.scales.copy_(scales.view(outputs.scales.shape))

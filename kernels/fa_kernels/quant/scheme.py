@@ -75,7 +75,3 @@ class QuantScheme:
             else:
                 values[name] = type(default)(value)
         return QuantScheme(**values)
-
-
-# Of a packed cache. The decode kernel divides weights by the least scale.
-PACKED_SCHEME = QuantScheme("token", scale_min=2.0**-60, scale_dtype=torch.bfloat16)

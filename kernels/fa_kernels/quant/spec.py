@@ -6,9 +6,10 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
+from fa_kernels.common.layout import Empty
 from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.buffer import Operand
 
 PRODUCERS = ("rms_norm", "silu", "gelu", "gelu_tanh")
 WIDEST_ROW = 32768  # that a block can hold on chip
@@ -35,29 +36,32 @@ class Producer:
 
 
 class QuantInputs(NamedTuple):
-    x: Tensor  # [rows, width], or [outer, inner, chunks, dim] for outer * inner rows
-    given: Tensor | None = None  # fp32: the static scale, or else an upper bound on the amax
-    other: Tensor | None = None  # shaped like x
-    weight: Tensor | None = None  # [width]
+    x: Operand  # [rows, width], or [outer, inner, chunks, dim] for outer * inner rows
+    scale_or_bound: Operand = None  # fp32: the static scale, or else an upper bound on the amax
+    other: Operand = None  # shaped like x
+    weight: Operand = None  # [width]
 
 
 class QuantOutputs(NamedTuple):
     """All are dense."""
 
-    codes: Tensor
-    scales: Tensor  # empty under a static scheme
-    total: Tensor | None = None  # x + other, under a norm
+    codes: Operand
+    scales: Operand  # empty under a static scheme
+    total: Operand = None  # x + other, under a norm
 
 
 @dataclasses.dataclass(frozen=True)
-class QuantJob:
-    """What a kernel is asked to do. A scale comes from ``scope``: "apart" is an earlier launch."""
+class QuantSpec:
+    """What a kernel is asked to do. ``scope`` says where it gets a scale from.
+
+    Under "two_pass", one launch finds the amax and a second one quantizes.
+    """
 
     rows: int
     width: int
     scheme: QuantScheme
     producer: Producer | None
-    scope: Literal["given", "group", "row", "apart"]
+    scope: Literal["static", "group", "row", "two_pass"]
 
     @property
     def has_norm(self) -> bool:
@@ -69,17 +73,17 @@ class QuantJob:
 
     @property
     def scale_count(self) -> int:
-        """Of a scope that is "apart": one for the tensor, or one for each very wide row."""
+        """In two passes: one for the tensor, or one for each very wide row."""
         return self.rows if self.scheme.granularity == "token" else 1
 
 
 def empty_quant_outputs(
-    inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
+    empty: Empty, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
 ) -> QuantOutputs:
     x = inputs.x
     has_total = producer is not None and producer.is_norm and inputs.other is not None
     return QuantOutputs(
-        x.new_empty(x.shape, dtype=scheme.dtype),
-        x.new_empty(scheme.scale_shape(x.shape[:1], x.shape[1]), dtype=torch.float32),
-        x.new_empty(x.shape) if has_total else None,
+        empty(x.shape, dtype=scheme.dtype),
+        empty(scheme.scale_shape(x.shape[:1], x.shape[1]), dtype=torch.float32),
+        empty(x.shape, dtype=x.dtype) if has_total else None,
     )

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import json
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Sequence
 from subprocess import CalledProcessError
-from typing import TypeVar
+from typing import NamedTuple
 
 from fa_kernels.runtime.log import logger, warn_once
-
-Result = TypeVar("Result")
 
 _BUILD_FAILURES = ("PassManager::run failed", "kernel image is invalid", "find C compiler")
 _built: set[Hashable] = set()
@@ -24,10 +21,38 @@ _is_strict = contextvars.ContextVar("is_strict", default=False)
 
 
 class BuildError(RuntimeError):
-    """A CUDA kernel, or a library's, could not be built or loaded."""
+    """A CUDA kernel, or a vendor's, could not be built or loaded."""
 
 
-def is_build_failure(error: Exception) -> bool:
+class Choice(NamedTuple):
+    """The backend that was chosen for some steps of a plan, and the next one if it fails."""
+
+    what: str
+    kind: Hashable  # a failure rules the backend out for all calls of this kind
+    backend: str
+    spare: str | None = None
+
+
+def choose(what: str, kind: Hashable, backends: Sequence[str], strict: bool) -> Choice:
+    names = [name for name in backends if strict or (what, kind, name) not in _unbuildable]
+    return Choice(what, kind, *names[:2])
+
+
+def gives_up(choice: Choice | None, error: Exception) -> bool:
+    """Rules the chosen backend out, with a warning, if it failed to build and has a spare."""
+    if choice is None or choice.spare is None or not _is_build_failure(error):
+        return False
+    _unbuildable.add(choice[:3])
+    instead = "slow reference" if choice.spare == "reference" else choice.spare
+    problem = f"{type(error).__name__}: {error}"[:300]
+    warn_once(
+        f"a kernel failed to build, so this {choice.what} runs through the {instead} backend."
+        f" {problem}"
+    )
+    return True
+
+
+def _is_build_failure(error: Exception) -> bool:
     """Whether a kernel could not be compiled, does not fit this GPU, or Triton's cache failed."""
     from triton.errors import TritonError
 
@@ -35,39 +60,24 @@ def is_build_failure(error: Exception) -> bool:
     return isinstance(error, kinds) or any(words in str(error) for words in _BUILD_FAILURES)
 
 
-def first_that_builds(
-    what: str, kind: Hashable, attempts: Mapping[str, Callable[[], Result]], strict: bool
-) -> Result:
-    """Runs the first backend whose kernels for this ``kind`` of call build, and warns of others."""
-    names = [name for name in attempts if not _unbuildable or (name, kind) not in _unbuildable]
-    for name, spare in itertools.pairwise(names):
-        token = _is_strict.set(strict)
-        try:
-            return attempts[name]()
-        except Exception as error:
-            if strict or not is_build_failure(error):
-                raise
-            _unbuildable.add((name, kind))
-            instead = "slow reference" if spare == "reference" else spare
-            problem = f"{type(error).__name__}: {error}"[:300]
-            warn_once(
-                f"a kernel failed to build, so this {what} runs through the {instead} backend."
-                f" {problem}"
-            )
-        finally:
-            _is_strict.reset(token)
-    return attempts[names[-1]]()
+@contextlib.contextmanager
+def strictly(strict: bool) -> Iterator[None]:
+    token = _is_strict.set(strict)
+    try:
+        yield
+    finally:
+        _is_strict.reset(token)
 
 
 def report_fault(message: str) -> None:
-    """For a fault that a build has got around."""
+    """Warns of a fault that a build can get around, or inside `strictly` raises it."""
     if _is_strict.get():
         raise BuildError(f"fa_fused is strict, and {message}")
     warn_once(message)
 
 
 def note(name: str, variant: Hashable) -> None:
-    """Call this whenever a kernel, or a library's plan, may have been built or loaded."""
+    """Call this whenever a kernel, or a cuDNN graph, may have been built or loaded."""
     if (name, variant) in _built:
         return
     _built.add((name, variant))

@@ -1,7 +1,7 @@
-"""Launches a CUDA kernel on torch's current device and stream.
+"""Launches CUDA kernels, with PDL (programmatic dependent launch) where the GPU has it.
 
-``name``.cu defines ``name_kernel``, whose one argument is a ``struct Params``. The struct is read
-from the source, so the two sides cannot disagree on its layout.
+``name``.cu defines ``name_kernel``, whose one argument is a ``struct Params``. Its fields are read
+from the source, and the build asserts that the compiler lays them out as we do.
 """
 
 from __future__ import annotations
@@ -10,17 +10,15 @@ import ctypes
 import functools
 import re
 import struct
-from collections.abc import Callable
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fa_kernels.runtime import builds as compiles
-from fa_kernels.runtime import replay, tensor_map
-from fa_kernels.runtime.builds import BuildError
-from fa_kernels.runtime.context import enter_context
-from fa_kernels.runtime.nvrtc import Constants, cubin, sources
+from fa_kernels.runtime import builds, nvrtc, tensor_map
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.context import with_context
+from fa_kernels.runtime.plan import Plan, Run
 
 _FORMATS = {"int": "i", "i64": "q", "float": "f", "TensorMap": f"{tensor_map.SIZE}s"}
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -28,115 +26,108 @@ _DEFAULT_SHARED_LIMIT = 48 << 10
 _KERNEL_FAULTS = (700, 702, 710, *range(714, 720))
 
 
+class CudaLaunch(NamedTuple):
+    source: str  # its path in this package
+    constants: nvrtc.Constants
+    blocks: int
+    threads: int
+    shared_bytes: int
+    params: dict[str, Any]  # a pointer is a buffer or None, and an array a sequence
+
+    def build(self) -> Run:
+        from cuda.bindings import driver
+
+        fields, layout, _ = _params_layout(self.source)
+        assert self.params.keys() == fields.keys(), self.params.keys() ^ fields.keys()
+        template: list[Any] = []
+        for field, is_array in fields.items():
+            template += self.params[field] if is_array else [self.params[field] or 0]
+        pointers = [(i, x.slot) for i, x in enumerate(template) if type(x) is Buffer]
+        maps = [(i, x) for i, x in enumerate(template) if type(x) is tensor_map.TensorMap]
+        constants, device = tuple(self.constants.items()), torch.cuda.current_device()
+        function, attributes = _function(self.source, constants, device, self.shared_bytes)
+        one_pointer = ctypes.c_char_p * 1
+
+        @functools.cache
+        def config_for(stream: int) -> Any:
+            config = driver.CUlaunchConfig()
+            config.gridDimX, config.blockDimX, config.hStream = self.blocks, self.threads, stream
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+            config.sharedMemBytes = self.shared_bytes
+            config.attrs, config.numAttrs = attributes, len(attributes)
+            return config
+
+        def run(slots: list[Any], stream: int) -> None:
+            values = template.copy()
+            for index, slot in pointers:
+                values[index] = slots[slot].data_ptr()
+            for index, tiled in maps:
+                values[index] = tiled.encoded(slots[tiled.buffer.slot].data_ptr())
+            params = one_pointer(layout.pack(*values))
+            arguments = config_for(stream), function, ctypes.addressof(params), 0
+            if status := with_context(driver.cuLaunchKernelEx, *arguments)[0]:
+                raise RuntimeError(f"launching {self.source} failed: {status.name}")
+
+        return run
+
+
 def launch(
-    name: str,
-    constants: Constants,
+    plan: Plan,
+    source: str,
+    constants: nvrtc.Constants,
     blocks: int,
     threads: int,
     shared_bytes: int = 0,
-    overlaps: bool = False,
     **params: Any,
 ) -> None:
-    """A pointer is a tensor or None, and an array a tuple.
+    plan.add(CudaLaunch(source, constants, blocks, threads, shared_bytes, params))
 
-    ``overlaps``: the kernel calls ``wait_for_earlier_kernels``, and so may be started early.
-    """
-    fields, layout = _layout(name)
-    assert params.keys() == fields.keys(), params.keys() ^ fields.keys()
-    arguments: list[Any] = []
-    for field, is_array in fields.items():
-        arguments += params[field] if is_array else [params[field]]
-    encoders = {}
-    for index, argument in enumerate(arguments):
-        if isinstance(argument, tensor_map.TensorMap):
-            arguments[index], encoders[index] = argument.tensor, argument.encoder()
-        elif argument is None:
-            arguments[index] = 0
-    enqueue = _launcher(name, constants, blocks, threads, shared_bytes, overlaps)
 
-    def run(*values: Any) -> None:
-        if encoders:
-            values = tuple(encoders[i](v) if i in encoders else v for i, v in enumerate(values))
-        enqueue(layout.pack(*values))
-
-    run(*[a.data_ptr() if isinstance(a, Tensor) else a for a in arguments])
-    replay.note_launch(run, arguments)
+def cubin(source: str, constants: nvrtc.Constants, capability: int) -> bytes:
+    return nvrtc.cubin(source, constants, capability, _params_layout(source)[2])
 
 
 @functools.cache
-def _layout(name: str) -> tuple[dict[str, bool], struct.Struct]:
-    """Each field, with whether it is an array, and the struct's binary format."""
-    body = re.findall(r"struct Params \{(.*?)\n\};", sources()[f"{name}.cu"], re.S)[0]
-    fields, codes = {}, ""
+def _params_layout(source: str) -> tuple[dict[str, bool], struct.Struct, str]:
+    """Each field, with whether it is an array; the binary format; and the C++ that checks it."""
+    body = re.findall(r"struct Params \{(.*?)\n\};", nvrtc.read(source), re.S)[0]
+    fields, codes, checks = {}, "", []
     for kind, declarators in re.findall(r"^\s*(?:const )?(\w+\*?) ([^;/]+);", body, re.M):
         for field, count in re.findall(r"(\w+)(?:\[(\d+)\])?", declarators):
-            fields[field] = bool(count)
-            codes += count + ("P" if kind.endswith("*") else _FORMATS[kind])
-    return fields, struct.Struct(codes + "64x")  # covers any padding at its end
-
-
-def _launcher(
-    name: str, constants: Constants, blocks: int, threads: int, shared_bytes: int, overlaps: bool
-) -> Callable[[bytes], None]:
-    import triton
-    from cuda.bindings import driver
-
-    current_stream = triton.runtime.driver.active.get_current_stream  # it makes no Stream object
-    device = torch.cuda.current_device()
-    function = _function(name, tuple(constants.items()), device, shared_bytes)
-    pointers = ctypes.c_char_p * 1
-
-    configs: dict[int, Any] = {}  # by stream
-
-    def configured(stream: int) -> Any:
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = stream
-        if overlaps and torch.cuda.get_device_capability(device)[0] >= 9:
-            early = driver.CUlaunchAttribute()
-            early.id = (
-                driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
-        return configs.setdefault(stream, config)
-
-    def enqueue(packed: bytes) -> None:
-        params = pointers(packed)
-        stream = current_stream(device)
-        config = configs.get(stream) or configured(stream)
-        (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
-        if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            enter_context()
-            (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
-        if status:
-            raise RuntimeError(f"launching {name}_kernel failed: {status.name}")
-
-    return enqueue
+            code = count + ("P" if kind.endswith("*") else _FORMATS[kind])
+            fields[field], codes = bool(count), codes + code
+            checks.append(f"END_OF({field}) == {struct.calcsize(codes)}")
+    checks.append(f"sizeof(Params) - {struct.calcsize(codes)} < alignof(Params)")
+    # NVRTC has no offsetof, and this is how its front end spells it.
+    lines = ["#define END_OF(f) (__INTADDR__(&((Params*)0)->f) + sizeof(Params::f))"]
+    lines += [f'static_assert({check}, "the host packs Params otherwise");' for check in checks]
+    return fields, struct.Struct(codes + "64x"), "\n".join(lines)  # 64 covers the padding
 
 
 @functools.cache
 def _function(
-    name: str, constants: tuple[tuple[str, Any], ...], device: int, shared_bytes: int
-) -> Any:
+    source: str, constants: tuple[tuple[str, Any], ...], device: int, shared_bytes: int
+) -> tuple[Any, list[Any]]:
+    """The loaded kernel, and the attributes to launch it with."""
     from cuda.bindings import driver
 
     major, minor = torch.cuda.get_device_capability(device)
-    built = cubin(name, dict(constants), major * 10 + minor)
-    enter_context()
-    module = _checked(driver.cuModuleLoadData(built))
+    built, name = cubin(source, dict(constants), major * 10 + minor), PurePath(source).stem
+    module = _checked(with_context(driver.cuModuleLoadData, built))
     function = _checked(driver.cuModuleGetFunction(module, f"{name}_kernel".encode()))
     if shared_bytes > _DEFAULT_SHARED_LIMIT:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-    compiles.note(f"{name}_kernel", (constants, device))
-    return function
+    builds.note(f"{name}_kernel", (constants, device))
+    pdl = driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    return function, [pdl] if major >= 9 else []
 
 
 def _checked(results: tuple[Any, ...]) -> Any:
     if results[0].value in _KERNEL_FAULTS:
         raise RuntimeError(f"an earlier kernel has failed on this GPU: {results[0].name}")
     if results[0]:
-        raise BuildError(f"the CUDA driver could not load a kernel: {results[0].name}")
+        raise builds.BuildError(f"the CUDA driver could not load a kernel: {results[0].name}")
     return results[-1]

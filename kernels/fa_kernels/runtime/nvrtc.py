@@ -11,6 +11,7 @@ import functools
 import hashlib
 import math
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Mapping
@@ -47,27 +48,35 @@ def missing_compiler() -> str | None:
 
 
 @functools.cache
-def sources() -> dict[str, str]:
-    return {
-        path.name: path.read_text() for path in sorted(Path(__file__).parents[1].rglob("*.cu*"))
-    }
+def read(source: str) -> str:
+    """``source`` is a path in this package, as in the kernels' own ``#include`` lines."""
+    return (Path(__file__).parents[1] / source).read_text()
 
 
-def cubin(name: str, constants: Constants, capability: int) -> bytes:
-    """``name``.cu, built with ``constants`` declared ahead of it."""
+def _included_by(text: str) -> dict[str, str]:
+    """The files that ``text`` includes, directly or not."""
+    found: dict[str, str] = {}
+    for source in re.findall(r'^#include "(.+)"', text, re.M):
+        found |= {source: read(source)} | _included_by(read(source))
+    return found
+
+
+def cubin(source: str, constants: Constants, capability: int, checks: str = "") -> bytes:
+    """Builds ``source`` with ``constants`` declared ahead of it, and ``checks`` after it."""
     from cuda.bindings import nvrtc
 
-    lines = ['#include "types.cuh"', *map(_declaration, constants.items()), f'#include "{name}.cu"']
-    program = "\n".join(lines)
+    lines = ['#include "common/cuda/types.cuh"', *map(_declaration, constants.items())]
+    program = "\n".join([*lines, f'#include "{source}"', checks])
     architecture = "sm_90a" if capability == 90 else f"sm_{capability}"
-    key = repr((program, architecture, sources(), nvrtc.nvrtcVersion()[1:]))
-    path = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    key = repr((program, architecture, _included_by(program), nvrtc.nvrtcVersion()[1:]))
+    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = cache_folder() / f"{Path(source).stem}-{digest}.bin"
     entry = None
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-    built = _compile(name, program, architecture)
+    built = _compile(source, program, architecture)
     if _store(path, hashlib.sha256(built).digest() + built) and entry is not None:
         report_fault(f"{path.parent} held damaged kernels, which have been built again.")
     return built
@@ -88,11 +97,11 @@ def _declaration(constant: tuple[str, Any]) -> str:
     return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
-def _compile(name: str, text: str, architecture: str) -> bytes:
+def _compile(source: str, text: str, architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
-    names = [name.encode() for name in sources()]
-    texts = [source.encode() for source in sources().values()]
+    headers = _included_by(text)
+    names, texts = [list(map(str.encode, each)) for each in (headers, headers.values())]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"main.cu", len(names), texts, names)
     try:
         options = [
@@ -103,7 +112,7 @@ def _compile(name: str, text: str, architecture: str) -> bytes:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise BuildError(f"NVRTC failed on {name}.cu: {log.decode(errors='replace')}")
+            raise BuildError(f"NVRTC failed on {source}: {log.decode(errors='replace')}")
         built = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, built)
         return built

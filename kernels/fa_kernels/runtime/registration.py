@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from fa_kernels.runtime import inductor_shim
+
 _library = torch.library.Library("fa_fused", "FRAGMENT")
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}  # by op
+OPS: set[Any] = set()
 # For each op that takes a dtype, the overload that takes its name.
 DTYPES_BY_NAME: dict[Any, Any] = {}
 
@@ -18,13 +20,20 @@ def define(
 ) -> Any:
     """``only_in_graphs``: the passes put it only in inference graphs, so it skips autograd."""
     name = schema[: schema.index("(")]
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        # Inductor learns of the shortcut when the op is first compiled, and not on import.
+        inductor_shim.generate_direct_calls(op)
+        return shapes(*args, **kwargs)
+
     _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     if only_in_graphs:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"fa_fused::{name}", shapes, lib=_library)
+    torch.library.register_fake(f"fa_fused::{name}", traced, lib=_library)
     op = getattr(torch.ops.fa_fused, name).default
-    IMPLEMENTATIONS[op] = run
+    op.direct = inductor_shim.direct_call(op, run)
+    OPS.add(op)
     if "ScalarType" in schema:
         DTYPES_BY_NAME[op] = _define_with_names(name, schema, op)
     return op

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ class Target:
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
+
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel may start while the one before it ends."""
+        return self.capability >= 90
 
     def __str__(self) -> str:
         return f"sm{self.capability}"
@@ -51,3 +57,14 @@ def target_of(device: torch.device) -> Target | None:
     return Target(
         gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     )
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def portable_backends(target: Target | None, needs_fp8: bool = False) -> tuple[str, ...]:
+    """What can run the small kernels around attention, which have no CUDA version."""
+    fits = target and target.capability >= 80 and (target.has_fp8 or not needs_fp8)
+    return ("triton", "reference") if fits and has_triton() else ("reference",)

@@ -1,4 +1,4 @@
-"""Describes a tensor of bytes to Hopper's copy engine."""
+"""Describes a tensor of bytes to TMA, Hopper's tensor memory accelerator."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-from torch import Tensor
-
+from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.builds import BuildError
-from fa_kernels.runtime.context import enter_context
+from fa_kernels.runtime.context import with_context
 
 SIZE = 128
 
@@ -17,12 +16,11 @@ SIZE = 128
 class TensorMap(NamedTuple):
     """A copy takes ``rows`` whole rows, and swizzles them as hopper.cuh says."""
 
-    tensor: Tensor
+    buffer: Buffer
     rows: int
 
-    def encoder(self) -> functools.partial[bytes]:
-        """Gives the map of a tensor with this layout, from its address."""
-        return functools.partial(_encoded, self.tensor.shape, self.tensor.stride(), self.rows)
+    def encoded(self, address: int) -> bytes:
+        return _encoded(self.buffer.shape, self.buffer.strides, self.rows, address)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,7 +28,7 @@ def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, addres
     from cuda.bindings import driver
 
     box = [shape[-1], rows] + [1] * (len(shape) - 2)
-    encode = functools.partial(
+    status, encoded = with_context(
         driver.cuTensorMapEncodeTiled,
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(shape),
@@ -44,10 +42,6 @@ def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, addres
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    status, encoded = encode()
-    if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-        enter_context()
-        status, encoded = encode()
     if status:
-        raise BuildError(f"the copy engine cannot read strides {strides}: {status.name}")
+        raise BuildError(f"TMA cannot read strides {strides}: {status.name}")
     return ctypes.string_at(encoded.getPtr(), SIZE)

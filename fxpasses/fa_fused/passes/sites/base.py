@@ -11,7 +11,7 @@ from torch import fx
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.layout import Layout
 from fa_fused.graph.nodes import dtype
-from fa_kernels.attention.spec import AttentionCall
+from fa_kernels.attention.spec import AttentionSpec
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import Target
 
@@ -31,12 +31,12 @@ class Candidate(abc.ABC):
     @abc.abstractmethod
     def describe(
         self, builder: Builder, target: Target | None, quant: QuantScheme | None
-    ) -> AttentionCall:
+    ) -> AttentionSpec:
         """Canonicalises the site. The call has a model-dtype query."""
 
     @abc.abstractmethod
     def build(
-        self, builder: Builder, call: AttentionCall, out_scale: fx.Node | None, **route: Any
+        self, builder: Builder, spec: AttentionSpec, out_scale: fx.Node | None, **route: Any
     ) -> tuple[fx.Node, fx.Node]:
         """Our node's output and scales. The output is shaped like ``out``, or if FP8 by token."""
 

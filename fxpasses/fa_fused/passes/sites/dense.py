@@ -19,10 +19,10 @@ from fa_fused.match.key_value import are_alike, fp8_cache, without_repeats
 from fa_fused.match.mask import MaskProver
 from fa_fused.passes.sites.base import Candidate
 from fa_fused.passes.sites.mask_inputs import MaskWriter
-from fa_kernels.attention.mask import GROUP_KEYS
-from fa_kernels.attention.op import ATTENTION, SUMMARIZE_MASK
+from fa_kernels.attention.mask import GROUP_KEYS, SUMMARIZE_MASK
+from fa_kernels.attention.op import ATTENTION
 from fa_kernels.attention.schedule import prefill_tiling
-from fa_kernels.attention.spec import AttentionCall
+from fa_kernels.attention.spec import KV, AttentionSpec, Epilogue, Mask, Queries
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import Target
 
@@ -48,7 +48,7 @@ class DenseCandidate(Candidate):
 
     def describe(
         self, builder: Builder, target: Target | None, quant: QuantScheme | None
-    ) -> AttentionCall:
+    ) -> AttentionSpec:
         attention, model_dtype = self._attention, dtype(self.out)
         # Under autocast, SDPA casts its inputs itself.
         q, k, v = (builder.cast(x, model_dtype) for x in (attention.q, attention.k, attention.v))
@@ -61,8 +61,9 @@ class DenseCandidate(Candidate):
         k_cache, v_cache = fp8_cache(builder, k), fp8_cache(builder, v)
         is_cache = k_cache and v_cache and are_alike(k_cache, v_cache)
         self._caches = (k_cache, v_cache) if k_cache and v_cache and is_cache else None
-        is_packed = bool(self._caches and self._caches[0].is_packed)
+        is_fp8_cache = bool(self._caches and self._caches[0].is_fp8_cache)
         kv_dtype = dtype(self._caches[0].codes) if self._caches else model_dtype
+        kv_dtype = torch.float8_e4m3fn if is_fp8_cache else kv_dtype  # it holds them as bytes
 
         mask = attention.mask
         is_autocast = any(dtype(x) != model_dtype for x in (attention.q, attention.k, attention.v))
@@ -72,58 +73,54 @@ class DenseCandidate(Candidate):
         proven = prover.read(mask, attention.causal)
         self._mask = MaskWriter(builder, prover, value(q).device).inputs(proven)
         self.mask = str(self._mask)
-        return AttentionCall(
+        return AttentionSpec(
             target=target,
             dtype=model_dtype,
+            query_dtype=model_dtype,
             batch=known_size(batch),
             heads=int(heads),
             kv_heads=int(kv_heads),
-            q_len=known_size(q_len),
-            kv_len=known_size(kv_len),
             head_dim=int(head_dim),
             value_dim=int(value_dim),
             scale=int(head_dim) ** -0.5 if attention.scale is None else float(attention.scale),
-            query_dtype=model_dtype,
-            kv_dtype=torch.float8_e4m3fn if is_packed else kv_dtype,
-            causal=self._mask.causal,
-            bounded=self._mask.bounds is not None,
-            mask_kind=self._mask.kind,
-            output_quant=quant,
+            queries=Queries("dense", known_size(q_len)),
+            kv=KV("fp8_cache" if is_fp8_cache else "dense", kv_dtype, known_size(kv_len)),
+            mask=Mask(self._mask.causal, self._mask.bounds is not None, self._mask.kind),
+            epilogue=Epilogue(quant),
             softcap=attention.softcap,
             has_sinks=attention.sinks is not None,
-            is_packed=is_packed,
         )
 
     def build(
-        self, builder: Builder, call: AttentionCall, out_scale: fx.Node | None, **route: Any
+        self, builder: Builder, spec: AttentionSpec, out_scale: fx.Node | None, **route: Any
     ) -> tuple[fx.Node, fx.Node]:
         k, k_scale, v, v_scale, centre = self._k, None, self._v, None, None
-        if self._caches and call.has_fp8_cache:
+        if self._caches and spec.has_fp8_kv:
             (k, k_scale, centre, _), (v, v_scale, _, _) = self._caches
         sinks = self._attention.sinks and builder.cast(self._attention.sinks, torch.float32)
-        mask, tiles, seen = self._mask, None, None
+        mask, tiles, key_mask, short_tiles = self._mask, None, None, None
         if mask.dense is not None:
-            tiles, seen = _summary(builder, mask.dense, call)
-            if route.get("by_size") and call.quantizes_query:
-                short = dataclasses.replace(call, query_dtype=call.dtype)
-                route["short_tiles"] = _summary(builder, mask.dense, short)[0]
-        groups = []
-        if call.quantizes_keys and call.centres_keys and (mask.bounds or mask.dense):
+            tiles, key_mask = _summary(builder, mask.dense, spec)
+            if route.get("by_size") and spec.quantizes_query:
+                short = dataclasses.replace(spec, query_dtype=spec.dtype)
+                short_tiles = _summary(builder, mask.dense, short)[0]
+        groups = None
+        if spec.quantizes_keys and spec.centres_keys and (mask.bounds or mask.dense):
             lengths = builder.sizes([shape(self._q)[2], shape(k)[2]])
-            groups.append(builder.call(GROUP_KEYS, mask.bounds, mask.dense, *lengths, call.causal))
+            groups = builder.call(GROUP_KEYS, mask.bounds, mask.dense, *lengths, mask.causal)
         node = builder.call_anew(
             ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
-            *(mask.bounds, mask.span, mask.dense, tiles, seen, out_scale, sinks, centre),
-            *groups,
-            softcap=call.softcap,
-            scale=call.scale,
-            causal=call.causal,
-            heads_first=call.output_quant is None and is_heads_first(self.out),
+            *(mask.bounds, mask.span, mask.dense, tiles, key_mask, out_scale, sinks, centre),
+            *(groups, short_tiles),
+            softcap=spec.softcap,
+            scale=spec.scale,
+            causal=spec.mask.causal,
+            heads_first=spec.epilogue.quant is None and is_heads_first(self.out),
             **route,
         )
         out = builder.item(node, 0)
-        if call.output_quant:
+        if spec.epilogue.quant:
             out = builder.permute(out, [0, 2, 1, 3])
         return out, builder.item(node, 1)
 
@@ -132,8 +129,8 @@ class DenseCandidate(Candidate):
         return super().leave_alone()
 
 
-def _summary(builder: Builder, mask: fx.Node, call: AttentionCall) -> tuple[fx.Node, fx.Node]:
-    tiling = prefill_tiling(call)
+def _summary(builder: Builder, mask: fx.Node, spec: AttentionSpec) -> tuple[fx.Node, fx.Node]:
+    tiling = prefill_tiling(spec)
     summary = builder.call(SUMMARIZE_MASK, mask, tiling.rows, tiling.keys)
     return builder.item(summary, 0), builder.item(summary, 1)
 

@@ -25,7 +25,7 @@ _FEW_QUERIES = 128  # a mask with so few rows takes about as much memory as K
 
 
 class MaskInputs(NamedTuple):
-    """As in `AttentionInputs`."""
+    """As in `DenseInputs`."""
 
     causal: bool
     bounds: fx.Node | None
@@ -57,7 +57,9 @@ class MaskWriter:
             if mask.causal:
                 queries = self._prover.extents[QUERY]
                 if shape(bias)[2] == 1 and not (queries.is_Integer and queries <= _FEW_QUERIES):
-                    raise NoMatch("is_causal with a bias for each key would need an S x S mask")
+                    raise NoMatch(
+                        "is_causal with a bias for each key would need an S x S mask; pass one mask"
+                    )
                 # Which entries a bias hides depends on its row's maximum among the visible keys.
                 visible = call(aten.le.Tensor, self._positions(KEY), self._positions(QUERY))
                 hidden = self._builder.full([], -math.inf, dtype(bias), self._device)

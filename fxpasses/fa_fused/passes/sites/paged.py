@@ -13,7 +13,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import arguments, expression, known_size, shape, value
 from fa_fused.passes.sites.base import Candidate
 from fa_kernels.attention.paged_op import ROUTED_PAGED_ATTENTION, describe_paged, eager_route
-from fa_kernels.attention.spec import AttentionCall, PagedInputs
+from fa_kernels.attention.spec import AttentionSpec, PagedInputs
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import Target, target_of
 
@@ -35,17 +35,17 @@ class PagedCandidate(Candidate):
 
     def describe(
         self, builder: Builder, target: Target | None, quant: QuantScheme | None
-    ) -> AttentionCall:
-        return self._call(target, quant)
+    ) -> AttentionSpec:
+        return self._spec(target, quant)
 
-    def _call(self, target: Target | None, quant: QuantScheme | None) -> AttentionCall:
+    def _spec(self, target: Target | None, quant: QuantScheme | None) -> AttentionSpec:
         inputs = PagedInputs(*(node and value(node) for node in self._tensors))
         return describe_paged(
             inputs, target, quant=quant, known=lambda n: known_size(expression(n)), **self._options
         )
 
     def build(
-        self, builder: Builder, call: AttentionCall, out_scale: fx.Node | None, **route: Any
+        self, builder: Builder, spec: AttentionSpec, out_scale: fx.Node | None, **route: Any
     ) -> tuple[fx.Node, fx.Node]:
         node = builder.call_anew(
             ROUTED_PAGED_ATTENTION, *self._tensors, out_scale, **self._options, **route
@@ -53,5 +53,5 @@ class PagedCandidate(Candidate):
         return builder.item(node, 0), builder.item(node, 1)
 
     def leave_alone(self) -> torch.dtype:
-        call = self._call(target_of(value(self.out).device), None)
-        return eager_route(call, self.backend).call.query_dtype
+        spec = self._spec(target_of(value(self.out).device), None)
+        return eager_route(spec, self.backend).spec.query_dtype

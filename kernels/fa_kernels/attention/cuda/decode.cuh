@@ -12,16 +12,16 @@
 // and g + 8 of K, and keys 2t, 2t + 1, 2t + 8 and 2t + 9 of V.
 //
 // The including file says where the keys are: `live_keys` is their range, a `Chunk` is 16 of them,
-// and its `Lookup` is loaded a round ahead. If PACKED, K is rotated, and each key has its scales
+// and its `Lookup` is loaded a round ahead. If FP8_CACHE, K is rotated, and each key has its scales
 // and its choice among the centres of `centre_row`.
 //
 // Constants: Model, Out, KV_HEADS, GROUP, DIM, ROWS, CHUNKS, WARPS, BLOCKS, FP8_QUERY, SOFTCAP, and
-// those of quant_steps.cuh.
+// those of quant/cuda/steps.cuh.
 #pragma once
 
-#include "quant_steps.cuh"
+#include "quant/cuda/steps.cuh"
 
-constexpr int CENTRES = 3;  // as in packed.py
+constexpr int CENTRES = 3;  // as in kv_cache/fp8_cache.py
 constexpr int OCTETS = ROWS / 8;
 constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
 constexpr int ROW_TILES = (GROUP + ROWS - 1) / ROWS;
@@ -94,7 +94,7 @@ INLINE float load_query(const Params& p, int sequence, int head, bool valid,
     UNROLL
     for (int j = 0; j < 4; j++) pairs[4 * i + j] = unpack2<Model>(raw.at[j]);
   }
-  if (PACKED) rotate(pairs);
+  if (FP8_CACHE) rotate(pairs);
   UNROLL
   for (const float2& pair : pairs) amax = max_nan(amax, max_nan(fabsf(pair.x), fabsf(pair.y)));
   float scale = max_nan(across_lanes<1, 4>(amax, MaxNan()) / 448.0f, 0x1p-126f);
@@ -118,7 +118,7 @@ struct Centres {
   Vector<float, N> parts[CENTRES] = {};
 
   INLINE Centres(const Params& p, int sequence, int kv_head) {
-    if (!PACKED || threadIdx.x / 32 >= LIVE_ROWS) return;
+    if (!FP8_CACHE || threadIdx.x / 32 >= LIVE_ROWS) return;
     UNROLL
     for (int c = 0; c < CENTRES; c++) {
       parts[c] = ((const Vector<float, N>*)centre_row(p, sequence, kv_head, c))[threadIdx.x % 32];
@@ -268,7 +268,7 @@ INLINE void decode(const Params& p) {
   }
   // Ahead of K and V, because behind their loads a read of the query would wait for them all.
   __shared__ __align__(8) Shifts shifts;
-  if constexpr (PACKED) find_shifts(p, shifts, centres, sequence, kv_head, first_row);
+  if constexpr (FP8_CACHE) find_shifts(p, shifts, centres, sequence, kv_head, first_row);
   load_keys(key);
   load_values();
   look_ahead(key + ROUND);
@@ -293,8 +293,8 @@ INLINE void decode(const Params& p) {
     for (int i = 0; i < 2 * CHUNKS; i++) {
       const int c = i / 2, r = i % 2;
       live[c][r] = chunks[c].has(g + 8 * r);
-      k_scales[c][r] = PACKED ? __uint_as_float(key_scales[c][r].x << 16) : 1.0f;
-      v_scales[c][r] = PACKED ? __uint_as_float(key_scales[c][r].y << 16) : 1.0f;
+      k_scales[c][r] = FP8_CACHE ? __uint_as_float(key_scales[c][r].x << 16) : 1.0f;
+      v_scales[c][r] = FP8_CACHE ? __uint_as_float(key_scales[c][r].y << 16) : 1.0f;
       headroom[c][r] = __log2f(fmaxf(v_scales[c][r], 0x1p-60f));
     }
     load_keys(key + ROUND);
@@ -307,7 +307,7 @@ INLINE void decode(const Params& p) {
       for (int i = 0; i < 4 * CHUNKS; i++) {
         float& logit = logits[i / 4][o][i % 4];
         logit *= factor[o][i % 2] * k_scales[i / 4][i % 4 / 2];
-        if constexpr (PACKED) {
+        if constexpr (FP8_CACHE) {
           const u32 bits = __float_as_uint(k_scales[i / 4][i % 4 / 2]);
           const float2 pair =
               *(const float2*)&shifts[bits >> 31 << 1 | bits >> 16 & 1][8 * o + 2 * t];
@@ -315,7 +315,7 @@ INLINE void decode(const Params& p) {
         }
         if (SOFTCAP) logit = soft_capped(logit, p.softcap);
         logit = live[i / 4][i % 4 / 2] ? logit : -INFINITY;
-        highest[i % 2] = fmaxf(highest[i % 2], PACKED ? logit + headroom[i / 4][i % 4 / 2] : logit);
+        highest[i % 2] = fmaxf(highest[i % 2], FP8_CACHE ? logit + headroom[i / 4][i % 4 / 2] : logit);
       }
       if (__any_sync(ALL_LANES, highest[0] > top[o][0] || highest[1] > top[o][1])) {
         UNROLL

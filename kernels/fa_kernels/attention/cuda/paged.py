@@ -6,158 +6,92 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fa_kernels.attention import schedule as plan
 from fa_kernels.attention.cuda import decode, prefill
-from fa_kernels.attention.spec import AttentionCall, AttentionOutputs, PagedInputs
-from fa_kernels.attention.triton.merge import PagedResults
-from fa_kernels.common.strides import head_stride, vectorizable
-from fa_kernels.quant.cuda.steps import as_float32
+from fa_kernels.attention.cuda.schedule import MOST_SORTED_ROW_TILES, least_gathered_tiles
+from fa_kernels.attention.epilogue import Destination
+from fa_kernels.attention.numerics import has_half_scores
+from fa_kernels.attention.schedule import CUDA_KEYS, CUDA_ROWS, Schedule, row_tiles
+from fa_kernels.attention.spec import AttentionSpec, Outputs, PagedInputs
+from fa_kernels.common.layout import as_float32, ceil_div, head_stride
 from fa_kernels.runtime.cuda_launch import launch
+from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.tensor_map import TensorMap
 
-_LAYOUT_CONSTANTS = (
-    "KV_HEADS",
-    "GROUP",
-    "PAGE",
-    "DIM",
-    "PADDED",
-    "V_TILE",
-    "STAGES",
-    "SCALES_MASKED_KEYS",
-    "LEAST_SLOTS",
-)
+# The constants that the kernels ahead of paged_prefill.cu share with it.
+_LAYOUT = ("KV_HEADS", "GROUP", "PAGE", "DIM", "PADDED", "V_TILE", "STAGES", "SCALES_MASKED_KEYS")
+_SLOT_HEADER_BYTES = 128  # of a gathered tile, as in paged_items.cuh
 
 
-def paged_attention(
-    call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
-) -> AttentionOutputs:
-    inputs = inputs._replace(q=vectorizable(inputs.q))
-    return (_decode if call.q_len == 1 else _prefill)(call, inputs, launch_plan)
+def attend(plan: Plan, spec: AttentionSpec, inputs: PagedInputs, schedule: Schedule) -> Outputs:
+    if spec.is_ragged:
+        return _prefill(plan, spec, inputs, schedule)
+    to = Destination(plan, spec, inputs, decode.QUANT_GROUPS, schedule.splits)
+    params = _length_params(spec, inputs) | _table_params(inputs) | _cache_params(inputs)
+    params |= _attention_params(plan, spec, inputs, to.outputs)
+    source, constants = "attention/cuda/paged_decode.cu", {"PAGE": spec.kv.page_size}
+    return decode.launch_decode(plan, source, spec, schedule, to, constants, **params)
 
 
-def _decode(
-    call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
-) -> AttentionOutputs:
-    assert call.paging is not None
-    results = PagedResults(call, inputs, launch_plan.splits, decode.QUANT_GROUPS)
-    decode.launch_decode(
-        "paged_decode",
-        call,
-        launch_plan,
-        results.partials,
-        {"PAGE": call.paging.page_size},
-        **_length_params(call, inputs),
-        **_table_params(inputs),
-        **_cache_params(inputs),
-        **_attention_params(call, inputs, results.outputs),
-    )
-    return results.finish()
-
-
-def _prefill(
-    call: AttentionCall, inputs: PagedInputs, launch_plan: plan.DecodePlan
-) -> AttentionOutputs:
-    assert call.paging and call.target
-    results = PagedResults(call, inputs, 1, prefill.QUANT_GROUPS)
-    run = math.gcd(call.paging.page_size, 32)
-    constants = prefill.consumer_constants(call, results.fused) | {
-        "PAGE": call.paging.page_size,
+def _prefill(plan: Plan, spec: AttentionSpec, inputs: PagedInputs, schedule: Schedule) -> Outputs:
+    to, run = Destination(plan, spec, inputs, prefill.QUANT_GROUPS), math.gcd(spec.kv.page_size, 32)
+    constants = prefill.consumer_constants(spec, schedule.tiling, to.quant) | {
+        "PAGE": spec.kv.page_size,
         "RUN": run,
-        "GATHERS": plan.can_gather(call),
-        "LEAST_SLOTS": plan.least_slots(),
+        "GATHERS": has_half_scores(spec),
+        "LEAST_SLOTS": least_gathered_tiles(),
     }
-    layout = {name: constants[name] for name in _LAYOUT_CONSTANTS}
-    order = _sorted_row_tiles(call, inputs, layout)
-    slots = _gathered_tiles(call, inputs, layout)
+    layout = {name: constants[name] for name in (*_LAYOUT, "LEAST_SLOTS")}
+    items, tables, order, slots = _item_params(spec, inputs), _table_params(inputs), None, None
+    item_count = items["row_tiles"] * spec.kv_heads
+    params = _attention_params(plan, spec, inputs, to.outputs)
+    if schedule.sorts:
+        order, threads = plan.empty([items["row_tiles"]], torch.int32), MOST_SORTED_ROW_TILES
+        launch(
+            plan, "attention/cuda/paged_order.cu", layout | {"THREADS": threads},
+            ceil_div(32 * items["row_tiles"], threads), threads, **items, order=order,
+        )  # fmt: skip
+    if schedule.gathered_tiles:
+        slot_bytes = 2 * spec.head_dim * CUDA_KEYS + _SLOT_HEADER_BYTES
+        slots = plan.empty((schedule.gathered_tiles, slot_bytes), torch.uint8)
+        launch(
+            plan, "attention/cuda/paged_gather.cu", layout | {"SLOT_BYTES": slot_bytes},
+            item_count, CUDA_KEYS, **items, **tables, **_cache_params(inputs), slots=slots,
+        )  # fmt: skip
     launch(
-        "paged_prefill",
-        constants,
-        min(launch_plan.row_tiles * call.kv_heads, call.target.multiprocessors),
-        constants["THREADS"],
-        constants["SHARED_BYTES"],
-        overlaps=True,
-        **_item_params(call, inputs),
-        **_table_params(inputs),
-        **_attention_params(call, inputs, results.outputs),
-        order=order,
-        slots=slots,
-        k=TensorMap(inputs.k_cache, run),
-        v=TensorMap(inputs.v_cache, run),
-    )
-    return results.finish()
+        plan, "attention/cuda/paged_prefill.cu", constants,
+        min(item_count, spec.gpu.multiprocessors), constants["THREADS"], constants["SHARED_BYTES"],
+        **items, **tables, **params, order=order, slots=slots,
+        k=TensorMap(inputs.k_cache, run), v=TensorMap(inputs.v_cache, run),
+    )  # fmt: skip
+    return to.finish()
 
 
-def _sorted_row_tiles(
-    call: AttentionCall, inputs: PagedInputs, layout: dict[str, Any]
-) -> Tensor | None:
-    if not plan.sorts_row_tiles(call):
-        return None
-    items, threads = _item_params(call, inputs), plan.MOST_SORTED_ROW_TILES
-    order = inputs.q.new_empty(items["row_tiles"], dtype=torch.int32)
-    blocks = plan.ceil_div(32 * items["row_tiles"], threads)
-    launch(
-        "paged_order",
-        layout | {"THREADS": threads},
-        blocks,
-        threads,
-        overlaps=True,
-        **items,
-        order=order,
-    )
-    return order
-
-
-def _gathered_tiles(
-    call: AttentionCall, inputs: PagedInputs, layout: dict[str, Any]
-) -> Tensor | None:
-    count, slot_bytes = plan.gathered_shape(call)
-    if not count:
-        return None
-    items = _item_params(call, inputs)
-    slots = inputs.q.new_empty((count, slot_bytes), dtype=torch.uint8)
-    launch(
-        "paged_gather",
-        layout | {"SLOT_BYTES": slot_bytes},
-        items["row_tiles"] * call.kv_heads,
-        plan.HOPPER_KEYS,
-        overlaps=True,
-        **items,
-        **_table_params(inputs),
-        **_cache_params(inputs),
-        slots=slots,
-    )
-    return slots
-
-
-def _item_params(call: AttentionCall, inputs: PagedInputs) -> dict[str, Any]:
-    assert call.paging is not None and inputs.cu_seqlens_q is not None
-    unit = inputs.cu_seqlens_q.element_size()
-    return _length_params(call, inputs) | {
+def _item_params(spec: AttentionSpec, inputs: PagedInputs) -> dict[str, Any]:
+    unit = inputs.cu_seqlens_q.dtype.itemsize
+    return _length_params(spec, inputs) | {
         "cu_seqlens": inputs.cu_seqlens_q,
-        "cu_stride": inputs.cu_seqlens_q.stride(0) * unit,
+        "cu_stride": inputs.cu_seqlens_q.strides[0] * unit,
         "cu_unit": unit,
-        "batch": call.batch,
-        "tokens": call.paging.tokens,
-        "row_tiles": plan.paged_row_tiles(call, plan.HOPPER_ROWS),
+        "batch": spec.batch,
+        "tokens": spec.tokens,
+        "row_tiles": row_tiles(spec, CUDA_ROWS),
     }
 
 
-def _length_params(call: AttentionCall, inputs: PagedInputs) -> dict[str, Any]:
-    assert call.paging is not None and call.kv_len is not None
-    unit = inputs.seq_lens.element_size()
+def _length_params(spec: AttentionSpec, inputs: PagedInputs) -> dict[str, Any]:
+    unit = inputs.seq_lens.dtype.itemsize
     return {
         "seq_lens": inputs.seq_lens,
-        "lens_stride": inputs.seq_lens.stride(0) * unit,
+        "lens_stride": inputs.seq_lens.strides[0] * unit,
         "lens_unit": unit,
-        "capacity": call.kv_len,
-        "window": min(call.paging.window or call.kv_len, call.kv_len),
+        "capacity": spec.kv.length,
+        "window": spec.window,
     }
 
 
 def _table_params(inputs: PagedInputs) -> dict[str, Any]:
-    unit = inputs.block_tables.element_size()
+    unit = inputs.block_tables.dtype.itemsize
     return {
         "tables": inputs.block_tables,
         "table_strides": [stride * unit for stride in inputs.block_tables.stride()],
@@ -171,18 +105,18 @@ def _cache_params(inputs: PagedInputs) -> dict[str, Any]:
 
 
 def _attention_params(
-    call: AttentionCall, inputs: PagedInputs, outputs: AttentionOutputs
+    plan: Plan, spec: AttentionSpec, inputs: PagedInputs, outputs: Outputs
 ) -> dict[str, Any]:
     names = "q_scale", "k_scale", "v_scale", "sinks"
-    by_head = {name: as_float32(getattr(inputs, name)) for name in names}
+    by_head = {name: as_float32(plan, getattr(inputs, name)) for name in names}
     return {
         "q": inputs.q,
         **by_head,
-        "static_scale": as_float32(inputs.out_scale),
+        "static_scale": as_float32(plan, inputs.out_scale),
         "out": outputs.out,
         "out_scales": outputs.scales,
         "q_strides": inputs.q.stride()[:2],
         "head_strides": [head_stride(tensor) for tensor in by_head.values()],
-        "scale": call.scale,
-        "softcap": call.softcap or 0.0,
+        "scale": spec.scale,
+        "softcap": spec.softcap or 0.0,
     }

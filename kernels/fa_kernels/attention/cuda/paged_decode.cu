@@ -2,7 +2,7 @@
 //
 // Constants: PAGE, and those of decode.cuh.
 
-#include "paging.cuh"
+#include "attention/cuda/paging.cuh"
 
 struct Params {
   const Model* q;
@@ -59,8 +59,8 @@ INLINE float by_head(const Params& p, ByHead kind, int head, float absent) {
 
 INLINE const float* centre_row(const Params&, int, int, int) { return nullptr; }
 
-constexpr bool PACKED = false;
-#include "decode.cuh"
+constexpr bool FP8_CACHE = false;
+#include "attention/cuda/decode.cuh"
 
 extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void paged_decode_kernel(
     const __grid_constant__ Params p) {

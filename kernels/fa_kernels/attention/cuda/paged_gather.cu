@@ -6,8 +6,8 @@
 //
 // Constants: SLOT_BYTES, and those of the headers.
 
-#include "paged_items.cuh"
-#include "transposer.cuh"
+#include "attention/cuda/paged_items.cuh"
+#include "attention/cuda/transposer.cuh"
 
 struct Params {
   const u8* k;

@@ -6,8 +6,8 @@
 // Constants: KV_HEADS, GROUP, DIM, LEAST_SLOTS, and those of the headers.
 #pragma once
 
-#include "paging.cuh"
-#include "prefill_stream.cuh"
+#include "attention/cuda/paging.cuh"
+#include "attention/cuda/prefill_stream.cuh"
 
 struct Place {
   int sequence, kv_head, first_token, first_row, rows;

@@ -5,7 +5,7 @@
 //
 // Constants: THREADS, which is at least the count of row tiles, and those of the headers.
 
-#include "paged_items.cuh"
+#include "attention/cuda/paged_items.cuh"
 
 struct Params {
   const char* seq_lens;

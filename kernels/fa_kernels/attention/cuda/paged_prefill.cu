@@ -10,10 +10,10 @@
 //
 // Constants: THREADS, RUN, GATHERS, and those of the headers.
 
-#include "paged_items.cuh"
-#include "prefill_consumer.cuh"
-#include "prefill_queries.cuh"
-#include "transposer.cuh"
+#include "attention/cuda/paged_items.cuh"
+#include "attention/cuda/prefill_consumer.cuh"
+#include "attention/cuda/prefill_queries.cuh"
+#include "attention/cuda/transposer.cuh"
 
 struct Params {
   TensorMap k, v;
@@ -76,10 +76,10 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
 
   const float factor =
       p.scale * LOG2E * read_or(p.k_scale, place.kv_head * p.head_strides[1], 1.0f);
-  const auto given = [&](int row) {
+  const auto scale_at = [&](int row) {
     return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr;
   };
-  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query, given);
+  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query, scale_at);
   fence_for_mma();
   stream.items.written(n);
 }

@@ -7,8 +7,8 @@
 // Constants: THREADS, KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the
 // headers.
 
-#include "prefill_consumer.cuh"
-#include "prefill_queries.cuh"
+#include "attention/cuda/prefill_consumer.cuh"
+#include "attention/cuda/prefill_queries.cuh"
 
 struct Params {
   const Model* q;
@@ -21,12 +21,12 @@ struct Params {
   const int* bounds;
   const u8* mask;
   const int* summary;
-  const u8* seen;
+  const u8* key_mask;
   const float* sinks;
   const float* static_scale;
   Out* out;
   float* out_scales;
-  i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], seen_stride;
+  i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], key_mask_stride;
   i64 out_strides[3], sinks_stride;
   int q_len, kv_len, flat_kv_heads, section;
   float scale, softcap;
@@ -172,11 +172,11 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
         const int index = __ffs(left) - 1, tile = base + index;
         const bool masked = !(clear_tiles >> index & 1);
         u32 hidden = 0;
-        if (masked && p.seen) {
+        if (masked && p.key_mask) {
           UNROLL
           for (int word = 0; word < KEYS / 32; word++) {
             const int key = min(tile * KEYS + 32 * word + lane, p.kv_len - 1);
-            const u32 bits = __ballot_sync(ALL_LANES, !p.seen[place.batch * p.seen_stride + key]);
+            const u32 bits = __ballot_sync(ALL_LANES, !p.key_mask[place.batch * p.key_mask_stride + key]);
             if (lane == word) hidden = bits;
           }
         }

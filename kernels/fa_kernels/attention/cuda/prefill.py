@@ -5,117 +5,101 @@ from __future__ import annotations
 from typing import Any
 
 from fa_kernels.attention.cuda.tiles import Tiles, quantized_tiles
-from fa_kernels.attention.epilogue import quantized_output
-from fa_kernels.attention.schedule import (
-    HOPPER_ROWS,
-    ceil_div,
-    cuda_prefill_tiling,
-    has_half_scores,
-    heads_in_l2,
-    padded_dim,
-    prefill_tiling,
-    scales_masked_keys,
-)
-from fa_kernels.attention.spec import (
-    AttentionCall,
-    AttentionInputs,
-    AttentionOutputs,
-    empty_outputs,
-)
+from fa_kernels.attention.epilogue import Destination
+from fa_kernels.attention.numerics import has_half_scores, scales_masked_keys
+from fa_kernels.attention.schedule import CUDA_ROWS, Schedule, Tiling, heads_in_l2, prefill_tiling
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
 from fa_kernels.attention.triton.mask_summary import summary_strides
-from fa_kernels.attention.triton.merge import scheme_within_head
-from fa_kernels.common.strides import broadcast_strides, head_stride, vectorizable
-from fa_kernels.quant.cuda.steps import as_float32, quant_constants
+from fa_kernels.common.layout import (
+    as_float32,
+    broadcast_strides,
+    ceil_div,
+    head_stride,
+    padded_dim,
+)
+from fa_kernels.quant.cuda.steps import quant_constants
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.cuda_launch import launch
+from fa_kernels.runtime.plan import Plan
 
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
-QUANT_GROUPS = (16, 32, 64, 128)  # those that the epilogue can finish
+QUANT_GROUPS = (0, 16, 32, 64, 128)  # those that the kernel can finish
 
 
-def consumer_constants(call: AttentionCall, quant: QuantScheme | None) -> dict[str, Any]:
+def consumer_constants(
+    spec: AttentionSpec, tiling: Tiling, quant: QuantScheme | None
+) -> dict[str, Any]:
     """What prefill_stream.cuh and prefill_consumer.cuh need, for either kind of cache."""
-    padded, v_tile = padded_dim(call.head_dim), min(padded_dim(call.value_dim), 128)
-    tiling = cuda_prefill_tiling(call)
+    padded, v_tile = padded_dim(spec.head_dim), min(padded_dim(spec.value_dim), 128)
     stages = tiling.stages
-    rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if call.paging else 0)
-    rows_of_128 += 4 * stages * scales_masked_keys(call)
+    rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if spec.is_paged else 0)
+    rows_of_128 += 4 * stages * scales_masked_keys(spec)
     return {
-        **quant_constants(quant, call.dtype),
+        **quant_constants(quant, spec.dtype),
         "THREADS": 32 * tiling.warps,
-        "Code": call.query_dtype,
-        "KV_HEADS": call.kv_heads,
-        "GROUP": call.group,
-        "DIM": call.head_dim,
-        "V_DIM": call.value_dim,
+        "Code": spec.query_dtype,
+        "KV_HEADS": spec.kv_heads,
+        "GROUP": spec.group,
+        "DIM": spec.head_dim,
+        "V_DIM": spec.value_dim,
         "PADDED": padded,
         "V_TILE": v_tile,
         "STAGES": stages,
         "SHARED_BYTES": 128 * rows_of_128 + _BOOKKEEPING_BYTES,
-        "ROTATES": call.paging is None,
-        "HALF_SCORES": has_half_scores(call),
-        "SCALES_MASKED_KEYS": scales_masked_keys(call),
-        "DENSE_MASK": call.mask_kind == "bool",
-        "SOFTCAP": call.softcap is not None,
-        "SINKS": call.has_sinks,
+        "ROTATES": not spec.is_paged,
+        "HALF_SCORES": has_half_scores(spec),
+        "SCALES_MASKED_KEYS": scales_masked_keys(spec),
+        "DENSE_MASK": spec.mask.kind == "bool",
+        "SOFTCAP": spec.softcap is not None,
+        "SINKS": spec.has_sinks,
     }
 
 
-def attention(call: AttentionCall, inputs: AttentionInputs, heads_first: bool) -> AttentionOutputs:
-    q, k, v = map(vectorizable, inputs[:3])
-    inputs = inputs._replace(q=q, k=k, v=v)
-    fused = scheme_within_head(call, QUANT_GROUPS)
-    outputs = empty_outputs(q, call.value_dim, fused, heads_first)
-    prefill(call, inputs, outputs, fused, quantized_tiles(call, inputs))
-    if call.output_quant and not fused:
-        return quantized_output(outputs.out, call.output_quant, inputs.out_scale)
-    return outputs
+def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Schedule) -> Outputs:
+    return attend_to_tiles(plan, spec, inputs, schedule, quantized_tiles(plan, spec, inputs))
 
 
-def prefill(
-    call: AttentionCall,
-    inputs: AttentionInputs,
-    outputs: AttentionOutputs,
-    quant: QuantScheme | None,
-    tiles: Tiles,
-) -> None:
-    assert call.target is not None
+def attend_to_tiles(
+    plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Schedule, tiles: Tiles
+) -> Outputs:
+    to = Destination(plan, spec, inputs, QUANT_GROUPS)
     batch, heads, q_len, _ = inputs.q.shape
-    listed, v_padded = prefill_tiling(call), padded_dim(call.value_dim)
-    constants = consumer_constants(call, quant) | {
+    listed, v_padded = prefill_tiling(spec), padded_dim(spec.value_dim)
+    constants = consumer_constants(spec, schedule.tiling, to.quant) | {
         "V_PADDED": v_padded,
-        "CAUSAL": call.causal,
+        "CAUSAL": spec.mask.causal,
         "SUMMARY_ROWS": listed.rows,
     }
-    items = batch * heads * ceil_div(q_len, HOPPER_ROWS) * v_padded // constants["V_TILE"]
+    items = batch * heads * ceil_div(q_len, CUDA_ROWS) * v_padded // constants["V_TILE"]
     launch(
-        "prefill",
+        plan,
+        "attention/cuda/prefill.cu",
         constants,
-        min(items, call.target.multiprocessors),
+        min(items, spec.gpu.multiprocessors),
         constants["THREADS"],
         constants["SHARED_BYTES"],
-        overlaps=True,
         q=inputs.q,
         **tiles._asdict(),
         bounds=inputs.bounds,
         mask=inputs.mask,
         summary=inputs.tiles,
-        seen=inputs.seen,
+        key_mask=inputs.key_mask,
         sinks=inputs.sinks,
-        static_scale=as_float32(inputs.out_scale),
-        out=outputs.out,
-        out_scales=outputs.scales,
+        static_scale=as_float32(plan, inputs.out_scale),
+        out=to.outputs.out,
+        out_scales=to.outputs.scales,
         q_strides=broadcast_strides(inputs.q, 4)[:3],
         bounds_strides=broadcast_strides(inputs.bounds, 3),
         mask_strides=broadcast_strides(inputs.mask, 4),
         summary_strides=summary_strides(inputs.mask, listed.rows, listed.keys),
-        seen_stride=broadcast_strides(inputs.seen, 2)[0],
-        out_strides=broadcast_strides(outputs.out, 4)[:3],
+        key_mask_stride=broadcast_strides(inputs.key_mask, 2)[0],
+        out_strides=broadcast_strides(to.outputs.out, 4)[:3],
         sinks_stride=head_stride(inputs.sinks),
         q_len=q_len,
         kv_len=inputs.k.shape[2],
-        flat_kv_heads=batch * call.kv_heads,
-        section=heads_in_l2(call),
-        scale=call.scale,
-        softcap=call.softcap or 0.0,
+        flat_kv_heads=batch * spec.kv_heads,
+        section=heads_in_l2(spec),
+        scale=spec.scale,
+        softcap=spec.softcap or 0.0,
     )
+    return to.finish()

@@ -12,8 +12,8 @@
 // Constants: Out, SINKS, DENSE_MASK, V_DIM, and those of the headers.
 #pragma once
 
-#include "prefill_scores.cuh"
-#include "quant_steps.cuh"
+#include "attention/cuda/prefill_scores.cuh"
+#include "quant/cuda/steps.cuh"
 
 constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
 constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
@@ -38,10 +38,10 @@ INLINE void hide_keys(Scores& scores, const Item& item, const Step& step, int ro
     UNROLL
     for (int word = 0; word < 4; word++) {
       const int base = key + 32 * word;  // the key of bit 0
-      const u32 seen =
+      const u32 in_range =
           bits_between(range.x - base, range.y - base) & ~(step.hidden[word] >> column);
       const auto sees = [&](int bit) {
-        bool visible = seen >> bit & 1;
+        bool visible = in_range >> bit & 1;
         if (DENSE_MASK && visible) {
           visible = mask.entries[item.mask[row + 8 * r] + (base + bit) * mask.key_stride];
         }
@@ -61,7 +61,7 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
   // A dynamic scale covers RUNS runs of 16 channels, of which a thread holds 4 each.
   constexpr int RUNS = QUANT && !QUANT_STATIC ? QUANT_GROUP / 16 : 1;
   const int column = threadIdx.x % 4 * 4;
-  const float given = QUANT && QUANT_STATIC ? __ldg(epilogue.static_scale) : 0.0f;
+  const float static_scale = QUANT && QUANT_STATIC ? __ldg(epilogue.static_scale) : 0.0f;
   UNROLL
   for (int r = 0; r < 2; r++) {
     const i64 offset = item.out[row + 8 * r];
@@ -85,7 +85,7 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
         }
       }
       if constexpr (QUANT) {
-        const float scale = quantize_output<4>(x, given);
+        const float scale = quantize_output<4>(x, static_scale);
         if (!QUANT_STATIC && column == 0 && exists(16 * start)) {
           epilogue.scales[(offset + 16 * start) / QUANT_GROUP] = scale;
         }

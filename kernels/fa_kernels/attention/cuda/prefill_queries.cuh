@@ -3,8 +3,8 @@
 // Constants: Model, DIM, ROTATES, HALF_SCORES, and those of the headers.
 #pragma once
 
-#include "prefill_stream.cuh"
-#include "hadamard.cuh"
+#include "attention/cuda/prefill_stream.cuh"
+#include "common/cuda/hadamard.cuh"
 
 template <class Query> INLINE Part load_query_part(int first_row, int rows, Query query) {
   Part part = {};
@@ -47,11 +47,11 @@ INLINE float headroom(const float (&codes)[16]) {
   return __int_as_float(__float_as_int(least) + 0x7FFFFF & 0x7F800000);
 }
 
-// Quantizes `rows` queries, by one of WARPS warps. `given(row)` is null where there is no static
+// Quantizes `rows` queries, by one of WARPS warps. `scale_at(row)` is null where there is no static
 // scale. Later rows repeat the last or keep stale codes, which harm no other.
-template <int WARPS, class Query, class Given>
+template <int WARPS, class Query, class ScaleAt>
 INLINE void store_queries(Stream& stream, int slot, int warp, int rows, float factor, Query query,
-                          Given given) {
+                          ScaleAt scale_at) {
   const int at = rotated_at();
   Part part = load_query_part(warp * PART_ROWS, rows, query);
   NO_UNROLL
@@ -62,7 +62,7 @@ INLINE void store_queries(Stream& stream, int slot, int warp, int rows, float fa
 
     const int row = first + at / PADDED;
     const float fitting = max_nan(over_query(x, MaxNan()) * (1 / LARGEST_CODE), 0x1p-126f);
-    const float scale = read_or(given(row), 0, fitting);
+    const float scale = read_or(scale_at(row), 0, fitting);
     // The consumers look for the largest score, so the factor has to be positive.
     float inverse = __fdividef(1.0f, copysignf(scale, factor));
     if constexpr (!ROTATES) {  // a static scale saturates, and has to before the headroom is made

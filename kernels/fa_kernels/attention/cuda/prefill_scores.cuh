@@ -10,7 +10,7 @@
 // Constants: Code, HALF_SCORES, SOFTCAP, SCALES_MASKED_KEYS.
 #pragma once
 
-#include "prefill_stream.cuh"
+#include "attention/cuda/prefill_stream.cuh"
 
 // A tile's largest weight. The logarithm's error at this code is its mean error over all codes, so
 // the largest weight is exact and the others have no bias.

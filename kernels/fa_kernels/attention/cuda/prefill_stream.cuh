@@ -12,7 +12,7 @@
 // Constants: PADDED, V_TILE, STAGES, SCALES_MASKED_KEYS.
 #pragma once
 
-#include "hopper.cuh"
+#include "common/cuda/hopper.cuh"
 
 constexpr int ROWS = 128, KEYS = 128;
 constexpr int PRODUCER_THREADS = 128, CONSUMER_WARPS = 8;

@@ -9,14 +9,14 @@
 // Constants: Model, KV_HEADS, DIM, V_DIM, V_PADDED, CENTRES, HAS_GROUPS, SCALES_MASKED_KEYS,
 // MOST_CHUNKS, FINDS_STATISTICS, and those of hadamard.cuh.
 
-#include "hopper.cuh"
-#include "hadamard.cuh"
+#include "common/cuda/hopper.cuh"
+#include "common/cuda/hadamard.cuh"
 
 struct Params {
   const Model* k;
   const Model* v;
   const int* span;
-  const u8* seen;
+  const u8* key_mask;
   float* statistics;
   const float* centres;
   const int* groups;
@@ -26,7 +26,7 @@ struct Params {
   float* v_scales;
   u8* masked_codes;
   float* masked_scales;
-  i64 k_strides[3], v_strides[3], span_strides[2], seen_stride, groups_stride;
+  i64 k_strides[3], v_strides[3], span_strides[2], key_mask_stride, groups_stride;
   int key_limit, chunks, tiles, slots;
 };
 
@@ -37,7 +37,7 @@ constexpr int AMAX_AT = PADDED, COUNT_AT = PADDED + V_PADDED, STATISTICS = COUNT
 // K or V of one head.
 struct Head {
   const Model* rows;
-  const u8* seen;
+  const u8* key_mask;
   float* statistics;
   i64 stride;
   int first, end;
@@ -45,7 +45,7 @@ struct Head {
   INLINE Head(const Params& p, i64 flat_head, const Model* tensor, const i64 (&strides)[3]) {
     const i64 batch = flat_head / KV_HEADS;
     rows = tensor + batch * strides[0] + flat_head % KV_HEADS * strides[1], stride = strides[2];
-    seen = p.seen ? p.seen + batch * p.seen_stride : nullptr;
+    key_mask = p.key_mask ? p.key_mask + batch * p.key_mask_stride : nullptr;
     statistics = p.statistics + flat_head * p.chunks * STATISTICS;
     first = 0, end = p.key_limit;
     if (p.span) {
@@ -59,10 +59,10 @@ struct Head {
     u32 bits = 0;
     UNROLL
     for (int i = 0; i < COUNT; i++) bits |= (key + STEP * i >= first && key + STEP * i < end) << i;
-    if (!seen) return bits;
+    if (!key_mask) return bits;
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      if (bits >> i & 1 && !seen[key + STEP * i]) bits ^= 1 << i;
+      if (bits >> i & 1 && !key_mask[key + STEP * i]) bits ^= 1 << i;
     }
     return bits;
   }

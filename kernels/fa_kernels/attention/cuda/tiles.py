@@ -5,75 +5,69 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fa_kernels.attention.schedule import (
-    HOPPER_KEYS,
-    MOST_STATISTICS_CHUNKS,
-    ceil_div,
-    padded_dim,
-    scales_masked_keys,
-    statistics_chunks,
-)
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs
-from fa_kernels.attention.triton.centres import key_centres
-from fa_kernels.common.strides import broadcast_strides, used_keys
+from fa_kernels.attention.numerics import scales_masked_keys
+from fa_kernels.attention.schedule import CUDA_KEYS, MOST_STATISTICS_CHUNKS, statistics_chunks
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs
+from fa_kernels.attention.triton.centres import key_centres, used_keys
+from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim, vectorizable
+from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.cuda_launch import launch
+from fa_kernels.runtime.plan import Plan
 
 _THREADS = 256
 
 
 class Tiles(NamedTuple):
-    k: Tensor
-    v: Tensor
-    k_scales: Tensor
-    v_scales: Tensor
-    masked_k: Tensor | None = None  # these two if `scales_masked_keys`
-    masked_scales: Tensor | None = None
+    k: Buffer
+    v: Buffer
+    k_scales: Buffer
+    v_scales: Buffer
+    masked_k: Buffer | None = None  # these two if `scales_masked_keys`
+    masked_scales: Buffer | None = None
 
 
-def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
-    """K and V are `vectorizable`."""
-    k, v = inputs.k, inputs.v
+def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Tiles:
+    k, v = vectorizable(plan, inputs.k), vectorizable(plan, inputs.v)
     batch, kv_heads, kv_len, _ = k.shape
-    heads, tiles, chunks = batch * kv_heads, ceil_div(kv_len, HOPPER_KEYS), statistics_chunks(call)
-    padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
-    statistics = k.new_empty((heads, chunks, padded + v_padded + 1), dtype=torch.float32)
+    heads, tiles, chunks = batch * kv_heads, ceil_div(kv_len, CUDA_KEYS), statistics_chunks(spec)
+    padded, v_padded = padded_dim(spec.head_dim), padded_dim(spec.value_dim)
+    statistics = plan.empty((heads, chunks, padded + v_padded + 1), torch.float32)
     result = Tiles(
-        k.new_empty((heads, tiles, HOPPER_KEYS, padded), dtype=call.query_dtype),
-        k.new_empty((heads, tiles, v_padded, HOPPER_KEYS), dtype=torch.float8_e4m3fn),
-        k.new_empty((heads, tiles), dtype=torch.float32),
-        k.new_empty((heads, v_padded), dtype=torch.float32),
+        plan.empty((heads, tiles, CUDA_KEYS, padded), spec.query_dtype),
+        plan.empty((heads, tiles, v_padded, CUDA_KEYS), torch.float8_e4m3fn),
+        plan.empty((heads, tiles), torch.float32),
+        plan.empty((heads, v_padded), torch.float32),
     )
-    if scales_masked_keys(call):
+    if scales_masked_keys(spec):
         result = result._replace(
-            masked_k=k.new_empty(result.k.shape, dtype=call.query_dtype),
-            masked_scales=k.new_empty(result.k.shape[:3], dtype=torch.float32),
+            masked_k=plan.empty(result.k.shape, spec.query_dtype),
+            masked_scales=plan.empty(result.k.shape[:3], torch.float32),
         )
     constants: dict[str, Any] = {
-        "Model": call.dtype,
-        "Code": call.query_dtype,
+        "Model": spec.dtype,
+        "Code": spec.query_dtype,
         "KV_HEADS": kv_heads,
-        "DIM": call.head_dim,
-        "V_DIM": call.value_dim,
+        "DIM": spec.head_dim,
+        "V_DIM": spec.value_dim,
         "PADDED": padded,
         "V_PADDED": v_padded,
-        "CENTRES": call.centres_keys,
+        "CENTRES": spec.centres_keys,
         "HAS_GROUPS": inputs.key_groups is not None,
-        "SCALES_MASKED_KEYS": scales_masked_keys(call),
+        "SCALES_MASKED_KEYS": scales_masked_keys(spec),
         "MOST_CHUNKS": MOST_STATISTICS_CHUNKS,
     }
 
-    def run(finds_statistics: bool, per_head: int, centres: Tensor | None) -> None:
+    def run(finds_statistics: bool, per_head: int, centres: Buffer | None) -> None:
         launch(
-            "tiles",
+            plan,
+            "attention/cuda/tiles.cu",
             constants | {"FINDS_STATISTICS": finds_statistics},
             2 * heads * per_head,
             _THREADS,
-            overlaps=True,
             k=k,
             v=v,
-            **used_keys(call, inputs)._asdict(),
+            **used_keys(spec, inputs)._asdict(),
             statistics=statistics,
             centres=centres,
             groups=inputs.key_groups,
@@ -92,5 +86,5 @@ def quantized_tiles(call: AttentionCall, inputs: AttentionInputs) -> Tiles:
         )
 
     run(True, chunks, None)
-    run(False, tiles, key_centres(call, inputs, statistics))
+    run(False, tiles, key_centres(plan, spec, inputs._replace(k=k), statistics))
     return result

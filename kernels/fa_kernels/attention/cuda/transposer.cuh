@@ -3,7 +3,7 @@
 // Constants: DIM, and those of the headers.
 #pragma once
 
-#include "prefill_stream.cuh"
+#include "attention/cuda/prefill_stream.cuh"
 
 constexpr int CHUNKS = DIM / 16;  // of 16 bytes, in a key
 

@@ -2,56 +2,43 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import torch
 
-from fa_kernels.attention.backend import AttentionBackend, unsupported_query
+from fa_kernels.attention.backend import Backend, mismatched_query
+from fa_kernels.attention.epilogue import Destination
 from fa_kernels.attention.reference.dense import attention
 from fa_kernels.attention.reference.paged import paged_attention
-from fa_kernels.attention.spec import (
-    AttentionCall,
-    AttentionInputs,
-    AttentionOutputs,
-    PagedInputs,
-    empty_outputs,
-)
-from fa_kernels.quant.reference import quantize
+from fa_kernels.attention.schedule import Schedule
+from fa_kernels.attention.spec import AttentionSpec, Outputs
+from fa_kernels.runtime.plan import Plan
 
 
-class ReferenceBackend(AttentionBackend):
+class ReferenceBackend(Backend):
     """Rounds as the kernels of the backend that it ``imitates`` do."""
 
     def __init__(self, imitates: str = "triton") -> None:
         self._like_cuda = imitates == "cuda"
 
-    def unsupported(self, call: AttentionCall) -> str | None:
-        return unsupported_query(call)
+    def beyond_kernels(self, spec: AttentionSpec) -> str | None:
+        return mismatched_query(spec)
 
-    def run(
-        self, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
-    ) -> AttentionOutputs:
-        with torch.autocast(inputs.q.device.type, enabled=False):
-            out = attention(call, inputs, self._like_cuda and call.quantizes_values)
-        return finished(out, call, inputs, heads_first)
+    def plan(
+        self, plan: Plan, spec: AttentionSpec, inputs: Any, schedule: Schedule | None
+    ) -> Outputs:
+        to = Destination(plan, spec, inputs, groups=())
+        plan.call(self._attend, spec, inputs, to.outputs)
+        return to.finish(quant_backend="reference")
 
-    def run_paged(self, call: AttentionCall, inputs: PagedInputs) -> AttentionOutputs:
-        with torch.autocast(inputs.q.device.type, enabled=False):
-            out = paged_attention(call, inputs, self._like_cuda and call.q_len is None)
-        if call.output_quant is None:
-            return AttentionOutputs(out, out.new_empty(0, dtype=torch.float32))
-        codes, scales = quantize(out.flatten(1), call.output_quant, inputs.out_scale)
-        return AttentionOutputs(codes.view(out.shape), scales)
-
-
-def finished(
-    out: torch.Tensor, call: AttentionCall, inputs: AttentionInputs, heads_first: bool
-) -> AttentionOutputs:
-    """Lays out, and quantizes if the call asks for it, a finished attention output."""
-    outputs = empty_outputs(out, call.value_dim, call.output_quant, heads_first)
-    if call.output_quant is None:
+    def _attend(self, spec: AttentionSpec, inputs: Any, outputs: Outputs) -> None:
+        out, lse = inputs.q.new_zeros(()), inputs.q.new_full((), -math.inf)
+        if 0 not in (spec.batch, spec.tokens, spec.kv.length):
+            attend = paged_attention if spec.is_paged else attention
+            is_prefill = spec.is_ragged if spec.is_paged else spec.quantizes_values
+            with torch.autocast(inputs.q.device.type, enabled=False):
+                out, lse = attend(spec, inputs, self._like_cuda and is_prefill)
         outputs.out.copy_(out)
-        return outputs
-    tokens = out.transpose(1, 2)
-    codes, scales = quantize(tokens.flatten(2), call.output_quant, inputs.out_scale)
-    outputs.out.transpose(1, 2).copy_(codes.reshape(tokens.shape))
-    outputs.scales.copy_(scales)
-    return outputs
+        if outputs.lse is not None:
+            outputs.lse.copy_(lse)

@@ -24,8 +24,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_kernels.attention.schedule import CENTRE_REACH, CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs
+from fa_kernels.attention.numerics import CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs
+from fa_kernels.kv_cache.spec import CENTRE_REACH
 
 
 class _Sample(NamedTuple):
@@ -42,11 +43,11 @@ class _Sample(NamedTuple):
         return _squared(self.mean) + self.spread
 
 
-def key_centres(call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: Tensor) -> Tensor:
+def key_centres(spec: AttentionSpec, inputs: DenseInputs, k: Tensor, used: Tensor) -> Tensor:
     """Broadcasts against ``k``, which holds zeros where it is not ``used``."""
     batch, _, kv_len, _ = k.shape
     if inputs.key_groups is None:
-        limit = min(inputs.q.shape[2], kv_len) if call.causal else kv_len
+        limit = min(inputs.q.shape[2], kv_len) if spec.mask.causal else kv_len
         table = (torch.arange(3, device=k.device) // 2 * limit)[None, None]
     else:
         table = inputs.key_groups[:, kv_len + 1 :].long().unflatten(1, (-1, 3))
@@ -58,7 +59,7 @@ def key_centres(call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: T
     spaced = first + (2 * steps + 1) * (end - first) // (2 * CENTRE_SAMPLES)
     whole = _sample(k, usable, spaced, end)
     centre = whole.mean.where(whole.is_far_from(centre), centre)
-    if call.hides_keys:
+    if spec.hides_keys:
         early, late = (_sample(k, usable, start + steps, end) for start in (first, last_start))
         is_smaller = late.squared_length() < early.squared_length()
         takes_late = late.is_usable & (is_smaller | ~early.is_usable)

@@ -9,22 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fa_kernels.attention.numerics import P_REACH, P_SHIFT, has_half_scores, scales_masked_keys
 from fa_kernels.attention.reference.centres import key_centres
 from fa_kernels.attention.reference.mask import masked_tiles, query_rows, used_keys, visible_keys
-from fa_kernels.attention.schedule import (
-    HOPPER_ROWS,
-    P_REACH,
-    P_SHIFT,
-    ROTATION_BLOCK,
-    has_half_scores,
-    packed_rotation,
-    padded_dim,
-    prefill_tiling,
-    scales_masked_keys,
-)
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs
-from fa_kernels.common.hadamard import rotated_in_blocks
+from fa_kernels.attention.schedule import CUDA_ROWS, prefill_tiling
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs
+from fa_kernels.common.hadamard import ROTATION_BLOCK, rotated_in_blocks
+from fa_kernels.common.layout import padded_dim
 from fa_kernels.kv_cache.reference.fp8_cache import chosen_centres, with_no_centre
+from fa_kernels.kv_cache.spec import cache_rotation
 from fa_kernels.quant.reference import cast_without_overflow, saturating_cast
 
 _SCORES_AT_ONCE = 1 << 24
@@ -33,39 +26,44 @@ _TOP_CODE, _TOP_VALUE = 126, 448.0  # of e4m3
 _MMA_DEPTH = 32
 
 
-def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = False) -> Tensor:
-    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype.
+def attention(spec: AttentionSpec, inputs: DenseInputs, like_cuda: bool) -> tuple[Tensor, Tensor]:
+    """Returns ``[batch, heads, q_len, value_dim]`` in the model dtype, and the log-sum-exp.
 
     ``like_cuda``: scores and 8-bit weights are made as by the CUDA prefill kernel.
     """
-    wide = torch.promote_types(call.dtype, torch.float32)
-    used = used_keys(inputs, call.causal)
+    wide = torch.promote_types(spec.dtype, torch.float32)
+    used = used_keys(inputs, spec.mask.causal)
     q = inputs.q.to(wide)
     k = _dequantized(inputs.k, inputs.k_scale, wide).where(used, 0)
     v = _dequantized(inputs.v, inputs.v_scale, wide).where(used, 0)
-    tiling = prefill_tiling(call)
+    tiling = prefill_tiling(spec)
     rows, tile = tiling.rows, tiling.keys
-    shift = masked = None
+    shift = masked = centres = None
     if inputs.k_centre is not None and inputs.k_scale is not None:
         shift = grouped_matmul(q, with_no_centre(inputs.k_centre).to(wide).mT)
-        choices = chosen_centres(inputs.k_scale).mT.repeat_interleave(call.group, 1)
-        q = rotated_in_blocks(q, packed_rotation(call.head_dim))
-    if call.quantizes_keys:
-        q, k = _rotated(q), _centred_and_rotated(call, inputs, k, used)
-        if scales_masked_keys(call):
-            k_by_key = rounded(k, (-1,), call.query_dtype)
-            masked = masked_tiles(inputs, call.causal, HOPPER_ROWS if like_cuda else rows, tiling)
-        k = _rounded_by_tile(k, tile, call.query_dtype)
-    if call.quantizes_query:
-        q = rounded(q, (-1,), call.query_dtype)
-    if call.quantizes_values:
+        choices = chosen_centres(inputs.k_scale).mT.repeat_interleave(spec.group, 1)
+        q = rotated_in_blocks(q, cache_rotation(spec.head_dim))
+    if spec.quantizes_keys:
+        if spec.centres_keys:  # which shifts each row of logits as a whole
+            centres = key_centres(spec, inputs, k, used)
+            k = (k - centres).where(used, 0)
+        q, k = _rotated(q), _rotated(k.bfloat16().to(wide))
+        if scales_masked_keys(spec):
+            k_by_key = rounded(k, (-1,), spec.query_dtype)
+            masked = masked_tiles(
+                inputs, spec.mask.causal, CUDA_ROWS if like_cuda else rows, tiling
+            )
+        k = _rounded_by_tile(k, tile, spec.query_dtype)
+    if spec.quantizes_query:
+        q = rounded(q, (-1,), spec.query_dtype)
+    if spec.quantizes_values:
         v = rounded(v, (-2,), torch.float8_e4m3fn)
 
     batch, heads, q_len, _ = q.shape
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
-    chunks = []
+    chunks, lse = [], []
     for queries in (slice(start, start + step) for start in range(0, q_len, step)):
-        if like_cuda and has_half_scores(call):
+        if like_cuda and has_half_scores(spec):
             scores = _half_scores(q[:, :, queries], k, tile)
         else:
             scores = grouped_matmul(q[:, :, queries], k.mT)
@@ -74,12 +72,14 @@ def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = Fa
             scores = grouped_matmul(q[:, :, queries], k_by_key.mT).where(by_key, scores)
         if shift is not None:
             scores = scores + shift[:, :, queries].take_along_dim(choices, 3)
-        scores = scores * call.scale
-        if call.softcap:
-            scores = call.softcap * torch.tanh(scores / call.softcap)
-        if inputs.mask is not None and call.mask_kind == "bias":
+        if centres is not None and spec.epilogue.returns_lse:
+            scores = scores + grouped_matmul(inputs.q[:, :, queries].to(wide), centres.mT)
+        scores = scores * spec.scale
+        if spec.softcap:
+            scores = spec.softcap * torch.tanh(scores / spec.softcap)
+        if inputs.mask is not None and spec.mask.kind == "bias":
             scores = scores + query_rows(inputs.mask, queries)
-        scores = scores.where(visible_keys(inputs, call.causal, queries), -math.inf)
+        scores = scores.where(visible_keys(inputs, spec.mask.causal, queries), -math.inf)
         row_max = scores.amax(-1, keepdim=True)
         row_max = row_max.where(row_max != -math.inf, 0)
         weights = (scores - row_max).exp()
@@ -88,17 +88,20 @@ def attention(call: AttentionCall, inputs: AttentionInputs, like_cuda: bool = Fa
         total = weights.sum(-1, keepdim=True)
         if inputs.sinks is not None:
             total = total + (inputs.sinks[:, None, None] - row_max).exp()
-        if call.quantizes_values and not like_cuda:
+        if spec.quantizes_values and not like_cuda:
             weights = _rounded_weights(weights, tile)
         chunks.append((grouped_matmul(weights, v) / total).where(total != 0, 0))
-    return cast_without_overflow(torch.cat(chunks, 2), call.dtype)
+        lse.append(row_max + total.log())
+    return cast_without_overflow(torch.cat(chunks, 2), spec.dtype), torch.cat(lse, 2)[..., 0]
 
 
 def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
     batch, heads, rows, width = per_head.shape
-    packed = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
+    stacked = per_head.reshape(batch, per_kv_head.shape[1], -1, width)
     # In blocks, because some CPUs' matmuls add one term at a time, and lose a long, small tail.
-    blocks = zip(packed.split(_TERMS_AT_ONCE, 3), per_kv_head.split(_TERMS_AT_ONCE, 2), strict=True)
+    blocks = zip(
+        stacked.split(_TERMS_AT_ONCE, 3), per_kv_head.split(_TERMS_AT_ONCE, 2), strict=True
+    )
     return functools.reduce(torch.add, (a @ b for a, b in blocks)).reshape(batch, heads, rows, -1)
 
 
@@ -119,14 +122,6 @@ def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _rotated(x: Tensor) -> Tensor:
     width = padded_dim(x.shape[-1])
     return rotated_in_blocks(F.pad(x, (0, width - x.shape[-1])), min(width, ROTATION_BLOCK))
-
-
-def _centred_and_rotated(
-    call: AttentionCall, inputs: AttentionInputs, k: Tensor, used: Tensor
-) -> Tensor:
-    """Centring shifts each row of logits as a whole."""
-    centred = k - key_centres(call, inputs, k, used) if call.centres_keys else k
-    return _rotated(centred.where(used, 0).bfloat16().to(k.dtype))
 
 
 def _rounded_by_tile(k: Tensor, tile: int, dtype: torch.dtype) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fa_kernels.attention.numerics import SWALLOWING_BIAS, key_group_slots
 from fa_kernels.attention.reference.mask import key_ranges, live_entries
-from fa_kernels.attention.schedule import SWALLOWING_BIAS, key_group_slots
 
 
 def group_keys(

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_kernels.attention.schedule import Tiling, ceil_div
-from fa_kernels.attention.spec import HIDING_GAP, AttentionInputs
+from fa_kernels.attention.numerics import HIDING_GAP
+from fa_kernels.attention.schedule import Tiling
+from fa_kernels.attention.spec import DenseInputs
+from fa_kernels.common.layout import ceil_div
 
 
 def live_entries(mask: Tensor) -> Tensor:
@@ -20,17 +22,17 @@ def live_entries(mask: Tensor) -> Tensor:
     return ~((bias == -math.inf) | (bias < bias.amax(-1, keepdim=True) - HIDING_GAP))
 
 
-def summarize_mask(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
+def summarize_mask(tiles: Tensor, key_mask: Tensor, mask: Tensor, rows: int, keys: int) -> None:
     """Lists the tiles of ``rows`` x ``keys`` that attention has to visit.
 
-    Returns ``tiles`` and ``seen``. For each batch entry and row tile, with n key tiles, ``tiles``
+    Fills ``tiles`` and ``key_mask``. For each batch entry and row tile, with n key tiles, ``tiles``
     holds 2n + 3 integers:
 
     - the start and the stop of the first longest run of tiles that the mask leaves untouched;
     - n + 1 ranks: how many live tiles come before each tile;
     - the indices of the live tiles, in order, then those of the others.
 
-    ``seen[b, j]`` tells whether any query of any head sees key j.
+    ``key_mask[b, j]`` tells whether any query of any head sees key j.
     """
 
     def any_in_tile(flags: Tensor) -> Tensor:
@@ -44,11 +46,11 @@ def summarize_mask(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
     run_length, last = (stops - (stops * touched).cummax(-1).values).max(-1, keepdim=True)
     ranks = F.pad(live.cumsum(-1), (1, 0))
     order = (~live).int().argsort(dim=-1, stable=True)
-    tiles = torch.cat([last + 1 - run_length, last + 1, ranks, order], -1)
-    return tiles.int().flatten(), entries.any(2).any(1).contiguous()
+    tiles.copy_(torch.cat([last + 1 - run_length, last + 1, ranks, order], -1).flatten())
+    key_mask.copy_(entries.any(2).any(1))
 
 
-def visible_keys(inputs: AttentionInputs, causal: bool, queries: slice) -> Tensor:
+def visible_keys(inputs: DenseInputs, causal: bool, queries: slice) -> Tensor:
     """Which keys the given queries see, broadcastable to ``[batch, heads, queries, kv_len]``."""
     device = inputs.q.device
     keys = torch.arange(inputs.k.shape[2], device=device)
@@ -75,7 +77,7 @@ def key_ranges(
     return first.clamp_max(kv_len), end.clamp_min(0)
 
 
-def masked_tiles(inputs: AttentionInputs, causal: bool, rows: int, tiling: Tiling) -> Tensor:
+def masked_tiles(inputs: DenseInputs, causal: bool, rows: int, tiling: Tiling) -> Tensor:
     """``[batch or 1, q_len, key tiles]``: where a kernel that takes ``rows`` queries masks."""
     q_len, kv_len, device = inputs.q.shape[2], inputs.k.shape[2], inputs.q.device
     tiles = torch.arange(ceil_div(kv_len, tiling.keys), device=device)
@@ -95,7 +97,7 @@ def query_rows(tensor: Tensor, queries: slice) -> Tensor:
     return tensor if tensor.shape[2] == 1 else tensor[:, :, queries]
 
 
-def used_keys(inputs: AttentionInputs, causal: bool) -> Tensor:
+def used_keys(inputs: DenseInputs, causal: bool) -> Tensor:
     """The keys that count towards 8-bit scales, as ``[batch or 1, 1, kv_len, 1]``."""
     keys = torch.arange(inputs.k.shape[2], device=inputs.k.device)[None]
     used = keys < (inputs.q.shape[2] if causal else inputs.k.shape[2])

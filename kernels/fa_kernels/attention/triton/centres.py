@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs
+from fa_kernels.attention.numerics import CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES, key_group_slots
+from fa_kernels.attention.schedule import MOST_STATISTICS_CHUNKS
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.steps import key_is_used, key_span
-from fa_kernels.common.strides import broadcast_strides, used_keys
-from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
-from fa_kernels.runtime.replay import launch
+from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
+from fa_kernels.kv_cache.spec import CENTRE_REACH
+from fa_kernels.runtime.buffer import Buffer, Operand
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
-_SAMPLES = tl.constexpr(plan.CENTRE_SAMPLES)
-_LEAST_SAMPLES = tl.constexpr(plan.LEAST_CENTRE_SAMPLES)
-_SQUARED_REACH = tl.constexpr(plan.CENTRE_REACH**2)
-_CHUNKS = tl.constexpr(plan.MOST_STATISTICS_CHUNKS)
+_SAMPLES = tl.constexpr(CENTRE_SAMPLES)
+_LEAST_SAMPLES = tl.constexpr(LEAST_CENTRE_SAMPLES)
+_SQUARED_REACH = tl.constexpr(CENTRE_REACH**2)
+_CHUNKS = tl.constexpr(MOST_STATISTICS_CHUNKS)
 
 
 @triton.jit
-def _load(k, stride, keys, first, end, seen, DIM: tl.constexpr, PADDED: tl.constexpr):
-    used = key_is_used(keys, first, end, seen)
+def _load(k, stride, keys, first, end, key_mask, DIM: tl.constexpr, PADDED: tl.constexpr):
+    used = key_is_used(keys, first, end, key_mask)
     channels = tl.arange(0, PADDED)[None, :]
     rows = k + keys.to(tl.int64)[:, None] * stride
     return tl.load(rows + channels, used[:, None] & (channels < DIM), 0.0), used
@@ -50,22 +55,22 @@ def _is_far(squared_distance, spread):
 
 
 @triton.jit(
-    do_not_specialize=["key_limit", "seen_stride", "chunks", "groups_stride", "kv_len", "slots"]
+    do_not_specialize=["key_limit", "key_mask_stride", "chunks", "groups_stride", "kv_len", "slots"]
 )
 def centres_kernel(
-    k, k_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
+    k, k_strides, span, span_strides, key_mask, key_mask_stride, key_limit, stats, chunks,
     groups, groups_stride, kv_len, centres, slots,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, STATS: tl.constexpr,
-    COUNT_AT: tl.constexpr, HIDES_KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    COUNT_AT: tl.constexpr, HIDES_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The grid's rows share out the groups of one head."""
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     flat_head = tl.program_id(0).to(tl.int64)
     batch = flat_head // KV_HEADS
     k += batch * k_strides[0] + flat_head % KV_HEADS * k_strides[1]
     span_first, span_end = key_span(span, span_strides, batch, key_limit)
-    if seen is not None:
-        seen += batch * seen_stride
+    if key_mask is not None:
+        key_mask += batch * key_mask_stride
     group_count = 1
     if groups is not None:
         groups += batch * groups_stride + kv_len
@@ -81,12 +86,14 @@ def centres_kernel(
         # All loads come first, because this kernel's time is their latency.
         stop = tl.minimum(end, span_end)
         spaced = first + (2 * steps + 1).to(tl.int64) * (end - first) // (2 * _SAMPLES)
-        x, x_used = _load(k, k_strides[2], spaced, span_first, stop, seen, DIM, PADDED)
+        x, x_used = _load(k, k_strides[2], spaced, span_first, stop, key_mask, DIM, PADDED)
         if HIDES_KEYS:
-            a, a_used = _load(k, k_strides[2], first + steps, span_first, stop, seen, DIM, PADDED)
+            a, a_used = _load(
+                k, k_strides[2], first + steps, span_first, stop, key_mask, DIM, PADDED
+            )
             if groups is not None:
                 keys = last_start + steps
-                b, b_used = _load(k, k_strides[2], keys, span_first, stop, seen, DIM, PADDED)
+                b, b_used = _load(k, k_strides[2], keys, span_first, stop, key_mask, DIM, PADDED)
         sums = tl.load(parts[:, None] + channels[None, :], chunk[:, None] < chunks, 0.0)
         counts = tl.load(parts + COUNT_AT, chunk < chunks, 0.0)
 
@@ -113,24 +120,41 @@ def centres_kernel(
         tl.store(centres + (flat_head * slots + group) * PADDED + channels, centre)
 
 
-def key_centres(call: AttentionCall, inputs: AttentionInputs, stats: Tensor) -> Tensor | None:
+class UsedKeys(NamedTuple):
+    """What tells a kernel whether some query sees a key."""
+
+    span: Buffer | None
+    span_strides: tuple[int, ...]
+    key_mask: Buffer | None
+    key_mask_stride: int
+    key_limit: int
+
+
+def used_keys(spec: AttentionSpec, inputs: DenseInputs) -> UsedKeys:
+    span, flags = inputs.span, inputs.key_mask
+    limit = min(spec.queries.length, spec.kv.length) if spec.mask.causal else spec.kv.length
+    return UsedKeys(span, broadcast_strides(span, 2), flags, broadcast_strides(flags, 2)[0], limit)
+
+
+def key_centres(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, stats: Buffer) -> Operand:
     """``[batch * kv_heads, groups, padded head size]``, or None if K is not centred.
 
     The last two dimensions of ``stats`` hold, for each chunk of a head's keys, the sums of K, the
     amax of V, and the count.
     """
-    if not call.centres_keys:
+    if not spec.centres_keys:
         return None
     k, groups = inputs.k, inputs.key_groups
     batch, kv_heads, kv_len, dim = k.shape
-    slots, padded = 1 if groups is None else plan.key_group_slots(kv_len), plan.padded_dim(dim)
-    centres = k.new_empty((batch * kv_heads, slots, padded), dtype=torch.float32)
+    slots, padded = 1 if groups is None else key_group_slots(kv_len), padded_dim(dim)
+    centres = plan.empty((batch * kv_heads, slots, padded), torch.float32)
+    programs = ceil_div(2 * spec.gpu.multiprocessors, batch * kv_heads)  # for each head's groups
     launch(
-        centres_kernel, (batch * kv_heads, min(slots, plan.centring_programs(call))),
-        k, broadcast_strides(k, 4)[:3], *used_keys(call, inputs), stats, stats.shape[-2],
+        plan, centres_kernel, (batch * kv_heads, min(slots, programs)),
+        k, broadcast_strides(k, 4)[:3], *used_keys(spec, inputs), stats, stats.shape[-2],
         groups, broadcast_strides(groups, 2)[0], kv_len, centres, slots,
         KV_HEADS=kv_heads, DIM=dim, PADDED=padded, STATS=stats.shape[-1],
-        COUNT_AT=padded + plan.padded_dim(call.value_dim), HIDES_KEYS=call.hides_keys,
-        num_warps=4 if padded <= 128 else 8, **overlapping(k),
+        COUNT_AT=padded + padded_dim(spec.value_dim), HIDES_KEYS=spec.hides_keys,
+        num_warps=4 if padded <= 128 else 8,
     )  # fmt: skip
     return centres

@@ -1,11 +1,11 @@
 """Split-KV attention for a few queries a sequence, over dense K and V.
 
-The queries of all heads that share a KV head are packed into the rows of one MMA, so K and V are
+The queries of all heads that share a KV head are the rows of one MMA, so K and V are
 read once. The live key tiles, not the cache's capacity, are shared evenly among the splits. Each
 split writes an fp32 partial sum, and `merge` combines them and quantizes the result.
 
-K is in the model dtype, an FP8 cache, or the 8-bit K of `prologue`. P x V runs in 16 bits: FP8
-would be no faster here, and has ten times the error. A packed cache has a scale for each key:
+K is in the model dtype, in FP8 already, or the 8-bit K of `operands`. P x V runs in 16 bits: FP8
+would be no faster here, and has ten times the error. An FP8 cache has a scale for each key:
 K's goes into the logit, with the key's centre, and V's into the weight.
 """
 
@@ -13,19 +13,13 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import DecodePlan, packed_rotation, padded_dim, prefill_tiling
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs, AttentionOutputs
+from fa_kernels.attention.epilogue import TRITON_GROUPS, Destination
+from fa_kernels.attention.schedule import prefill_tiling, row_tiles, split_schedule
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
 from fa_kernels.attention.triton.mask_summary import summary_strides
-from fa_kernels.attention.triton.merge import Partials, store_partials
-from fa_kernels.attention.triton.operands import (
-    Quantized,
-    hadamard,
-    load_rows,
-    quantized_rows,
-    rotated,
-)
+from fa_kernels.attention.triton.merge import store_partials
+from fa_kernels.attention.triton.operands import load_rows, quantize_keys_and_values, quantized_rows
 from fa_kernels.attention.triton.steps import (
     LOG2E,
     add_values,
@@ -40,11 +34,14 @@ from fa_kernels.attention.triton.steps import (
     summed_values,
     tile_schedule,
 )
-from fa_kernels.common.strides import TRITON_DTYPES, broadcast_strides, head_stride
-from fa_kernels.kv_cache.triton.fp8_cache import CENTRES, chosen_centres, rotated_by_butterflies
-from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.triton.steps import quant_constant, store_output
-from fa_kernels.runtime.replay import launch
+from fa_kernels.common.layout import broadcast_strides, head_stride, padded_dim
+from fa_kernels.common.triton.hadamard import hadamard, rotated, rotated_by_butterflies
+from fa_kernels.kv_cache.spec import cache_rotation
+from fa_kernels.kv_cache.triton.fp8_cache import CENTRES, chosen_centres
+from fa_kernels.quant.triton.steps import FLOAT_TYPES, quant_constant, store_output
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 
 @triton.jit
@@ -55,7 +52,7 @@ def _key_scales(scales, strides, first_key, kv_len, KEYS: tl.constexpr):
 
 @triton.jit
 def _centre_logits(q, factor, centres, strides, DIM: tl.constexpr):
-    """What each centre of a packed cache adds to each row's logits.
+    """What each centre of an FP8 cache adds to each row's logits.
 
     An MMA leaves them in the layout of the scores. To keep fp32's precision, it takes each centre
     as the sum of three 16-bit terms.
@@ -78,14 +75,14 @@ def _centre_logits(q, factor, centres, strides, DIM: tl.constexpr):
 def _attend_tile(
     acc, row_max, total, q, factor, k, k_stride, v, v_stride, k_tile_scales, first_key,
     k_scales, v_scales, shifts, softcap,
-    first, end, span_first, span_end, mask_rows, key_stride, seen, kv_len,
+    first, end, span_first, span_end, mask_rows, key_stride, key_mask, kv_len,
     MASKED: tl.constexpr, MASK: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
     KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr,
 ):  # fmt: skip
     keys = first_key + tl.arange(0, KEYS)
     used = tl.full((KEYS,), True, tl.int1)
     if MASKED:
-        used = key_is_used(keys, span_first, span_end, seen)
+        used = key_is_used(keys, span_first, span_end, key_mask)
     k_tile = load_rows(k, k_stride, first_key, used, K_DIM, q.shape[1])
     v_tile = load_rows(v, v_stride, first_key, used, V_DIM, acc.shape[1])
     scores = tl.dot(q, tl.trans(k_tile.to(q.dtype)))
@@ -114,28 +111,28 @@ def _attend_tile(
     return add_values(acc, rescale, weights, v_tile), row_max, total
 
 
-@triton.jit(do_not_specialize=["kv_len", "splits", "seen_stride", "summary_stride"])
+@triton.jit(do_not_specialize=["kv_len", "splits", "key_mask_stride", "summary_stride"])
 def decode_kernel(
     q, q_strides, k, k_strides, v, v_strides, k_scale, k_scale_strides, v_scale, v_scale_strides,
     k_tile_scales, bounds, bounds_strides, mask, mask_strides, summary, summary_stride,
-    seen, seen_stride, partial_sums, partial_stats, out, out_strides, out_scales, static_scale,
-    sinks, sinks_stride, k_centre, k_centre_strides, scale, softcap, kv_len, splits,
+    key_mask, key_mask_stride, partial_sums, partial_stats, out, out_strides, out_scales,
+    static_scale, sinks, sinks_stride, k_centre, k_centre_strides, scale, softcap, kv_len, splits,
     Q_LEN: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     K_DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, LISTED_KEYS: tl.constexpr, CAUSAL: tl.constexpr,
     MASK: tl.constexpr, FP8_QUERY: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
-    QUANT_GROUP: tl.constexpr, PACKED_ROTATION: tl.constexpr,
+    QUANT_GROUP: tl.constexpr, CACHE_ROTATION: tl.constexpr,
 ):  # fmt: skip
     ROW_TILES: tl.constexpr = (Q_LEN * GROUP + ROWS - 1) // ROWS
     PARTS: tl.constexpr = LISTED_KEYS // KEYS
     program = tl.program_id(0)
-    packed = program % ROW_TILES * ROWS + tl.arange(0, ROWS)
+    rows = program % ROW_TILES * ROWS + tl.arange(0, ROWS)
     split = program // ROW_TILES % splits
     flat_kv_head = (program // ROW_TILES // splits).to(tl.int64)
     batch, kv_head = flat_kv_head // KV_HEADS, flat_kv_head % KV_HEADS
-    valid_rows = packed < Q_LEN * GROUP
-    queries = tl.minimum(packed // GROUP, Q_LEN - 1)
-    heads = kv_head * GROUP + packed % GROUP
+    valid_rows = rows < Q_LEN * GROUP
+    queries = tl.minimum(rows // GROUP, Q_LEN - 1)
+    heads = kv_head * GROUP + rows % GROUP
 
     channels = tl.arange(0, PADDED)[None, :]
     q_rows = q + batch * q_strides[0] + heads * q_strides[1] + queries * q_strides[2]
@@ -147,8 +144,8 @@ def decode_kernel(
     if k_centre is not None:
         k_centre += batch * k_centre_strides[0] + kv_head * k_centre_strides[1]
         logit_shift = _centre_logits(q_tile, factor, k_centre, k_centre_strides, DIM)
-    if PACKED_ROTATION > 1:
-        q_tile = rotated_by_butterflies(q_tile, PACKED_ROTATION)
+    if CACHE_ROTATION > 1:
+        q_tile = rotated_by_butterflies(q_tile, CACHE_ROTATION)
         if not FP8_QUERY:
             q_tile = q_tile.to(MODEL_DTYPE)
     if k_tile_scales is not None:
@@ -159,7 +156,7 @@ def decode_kernel(
         factor *= q_scale
     if k_scale is not None:
         k_scale += batch * k_scale_strides[0] + kv_head * k_scale_strides[1]
-        if PACKED_ROTATION == 0:
+        if CACHE_ROTATION == 0:
             factor *= tl.load(k_scale).to(tl.float32)
     if v_scale is not None:
         v_scale += batch * v_scale_strides[0] + kv_head * v_scale_strides[1]
@@ -168,7 +165,7 @@ def decode_kernel(
     span_first, span_end = tl.min(first, 0), tl.max(end, 0)
     if mask is not None:
         summary += batch * summary_stride
-        seen += batch * seen_stride
+        key_mask += batch * key_mask_stride
         mask += batch * mask_strides[0]
         if MASK != "keys":
             mask += heads * mask_strides[1] + queries * mask_strides[2]
@@ -188,7 +185,7 @@ def decode_kernel(
     if sinks is not None:
         sinks += heads * sinks_stride
     row_max, total = before_any_key(sinks, split == 0, ROWS, MASK == "bias")
-    if PACKED_ROTATION > 0:  # Triton does not load such narrow values ahead by itself
+    if CACHE_ROTATION > 0:  # Triton does not load such narrow values ahead by itself
         first_key = (clear_start + shift * PARTS) * KEYS
         next_k = _key_scales(k_scale, k_scale_strides, first_key, kv_len, KEYS)
         next_v = _key_scales(v_scale, v_scale_strides, first_key, kv_len, KEYS)
@@ -196,14 +193,14 @@ def decode_kernel(
         first_key = (position + shift * PARTS) * KEYS
         k_by_key = None
         v_by_key = None
-        if PACKED_ROTATION > 0:
+        if CACHE_ROTATION > 0:
             k_by_key, v_by_key = next_k, next_v
             next_k = _key_scales(k_scale, k_scale_strides, first_key + KEYS, kv_len, KEYS)
             next_v = _key_scales(v_scale, v_scale_strides, first_key + KEYS, kv_len, KEYS)
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
             first_key, k_by_key, v_by_key, logit_shift, softcap,
-            first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
+            first, end, span_first, span_end, mask, mask_strides[3], key_mask, kv_len,
             False, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
     clear_count = clear_stop - clear_start
@@ -213,18 +210,18 @@ def decode_kernel(
         first_key = (tile * PARTS + part % PARTS) * KEYS
         k_by_key = None
         v_by_key = None
-        if PACKED_ROTATION > 0:
+        if CACHE_ROTATION > 0:
             k_by_key = _key_scales(k_scale, k_scale_strides, first_key, kv_len, KEYS)
             v_by_key = _key_scales(v_scale, v_scale_strides, first_key, kv_len, KEYS)
         acc, row_max, total = _attend_tile(
             acc, row_max, total, q_tile, factor, k, k_strides[2], v, v_strides[2], k_tile_scales,
             first_key, k_by_key, v_by_key, logit_shift, softcap,
-            first, end, span_first, span_end, mask, mask_strides[3], seen, kv_len,
+            first, end, span_first, span_end, mask, mask_strides[3], key_mask, kv_len,
             True, MASK, K_DIM, V_DIM, KEYS, LISTED_KEYS,
         )  # fmt: skip
 
     acc = summed_values(acc, v.dtype.element_ty)
-    if v_scale is not None and PACKED_ROTATION == 0:
+    if v_scale is not None and CACHE_ROTATION == 0:
         acc *= tl.load(v_scale).to(tl.float32)
     token_heads = (batch * Q_LEN + queries) * (KV_HEADS * GROUP) + heads
     if partial_sums is None:
@@ -239,26 +236,19 @@ def decode_kernel(
         store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
 
 
-def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
+def _scale_strides(scale: Buffer | None) -> tuple[int, ...]:
     """By sequence, head and key."""
     return (*broadcast_strides(scale, 2), 0)[:3]
 
 
-def decode(
-    call: AttentionCall,
-    plan: DecodePlan,
-    inputs: AttentionInputs,
-    destination: AttentionOutputs | Partials,
-    quant: QuantScheme | None,
-    keys: Quantized | None,
-) -> None:
-    """``keys`` is the prologue's 8-bit K, if the call has one. ``quant`` must fit a head."""
+def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
+    (tiling, splits, *_), listed = split_schedule(spec), prefill_tiling(spec)
+    to = Destination(plan, spec, inputs, TRITON_GROUPS, splits)
+    keys = quantize_keys_and_values(plan, spec, inputs).keys if spec.quantizes_keys else None
     q, k, v = inputs.q, keys.codes if keys else inputs.k, inputs.v
-    listed = prefill_tiling(call)
-    partials = destination if isinstance(destination, Partials) else (None, None)
-    out, out_scales = (None, None) if isinstance(destination, Partials) else destination
+    out, out_scales, quant = (None, None, None) if to.partials else (*to.outputs[:2], to.quant)
     launch(
-        decode_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
+        plan, decode_kernel, (row_tiles(spec, tiling.rows) * spec.kv_heads * splits,),
         q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
         v, broadcast_strides(v, 4)[:3],
         inputs.k_scale, _scale_strides(inputs.k_scale),
@@ -266,17 +256,18 @@ def decode(
         inputs.bounds, broadcast_strides(inputs.bounds, 3),
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
-        inputs.seen, broadcast_strides(inputs.seen, 2)[0],
-        *partials, out, broadcast_strides(out, 4)[:3], out_scales, inputs.out_scale,
-        inputs.sinks, head_stride(inputs.sinks), inputs.k_centre,
-        broadcast_strides(inputs.k_centre, 4), call.scale, call.softcap, v.shape[2], plan.splits,
-        Q_LEN=q.shape[2], KV_HEADS=call.kv_heads, GROUP=call.group, DIM=call.head_dim,
-        K_DIM=k.shape[3], PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim,
-        V_PADDED=padded_dim(call.value_dim), ROWS=plan.tiling.rows, KEYS=plan.tiling.keys,
-        LISTED_KEYS=listed.keys if keys or inputs.mask is not None else plan.tiling.keys,
-        CAUSAL=call.causal, MASK=call.mask_kind, FP8_QUERY=call.quantizes_query,
-        MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
+        inputs.key_mask, broadcast_strides(inputs.key_mask, 2)[0],
+        *(to.partials or (None, None)), out, broadcast_strides(out, 4)[:3], out_scales,
+        inputs.out_scale, inputs.sinks, head_stride(inputs.sinks), inputs.k_centre,
+        broadcast_strides(inputs.k_centre, 4), spec.scale, spec.softcap, v.shape[2], splits,
+        Q_LEN=q.shape[2], KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=spec.head_dim,
+        K_DIM=k.shape[3], PADDED=padded_dim(spec.head_dim), V_DIM=spec.value_dim,
+        V_PADDED=padded_dim(spec.value_dim), ROWS=tiling.rows, KEYS=tiling.keys,
+        LISTED_KEYS=listed.keys if keys or inputs.mask is not None else tiling.keys,
+        CAUSAL=spec.mask.causal, MASK=spec.mask.kind, FP8_QUERY=spec.quantizes_query,
+        MODEL_DTYPE=FLOAT_TYPES[spec.dtype], QUANT=quant_constant(quant),
         QUANT_GROUP=quant.group_size if quant else 0,
-        PACKED_ROTATION=packed_rotation(call.head_dim) if call.is_packed else 0,
-        num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
+        CACHE_ROTATION=cache_rotation(spec.head_dim) if spec.has_fp8_cache else 0,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
+    return to.finish()

@@ -10,13 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.schedule import ceil_div, key_group_slots
-from fa_kernels.attention.triton.mask_summary import hidden_by_bias, later
+from fa_kernels.attention.numerics import SWALLOWING_BIAS, key_group_slots
+from fa_kernels.attention.triton.mask_summary import hidden_by_bias, later, row_maxima
 from fa_kernels.attention.triton.steps import key_ranges
-from fa_kernels.common.strides import broadcast_strides
+from fa_kernels.common.layout import broadcast_strides, ceil_div
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
-_SWALLOWING_BIAS = tl.constexpr(plan.SWALLOWING_BIAS)
+_SWALLOWING_BIAS = tl.constexpr(SWALLOWING_BIAS)
 _ROWS = 16
 _MASK_ENTRIES = 8192  # that a program reads at a time
 _WALKED_KEYS = 2048
@@ -96,25 +98,28 @@ def groups_kernel(reach, groups, stride, kv_len, slots, KEYS: tl.constexpr):
 
 
 def group_keys(
-    groups: Tensor,
-    bounds: Tensor | None,
-    mask: Tensor | None,
+    plan: Plan,
+    groups: Buffer,
+    bounds: Buffer | None,
+    mask: Buffer | None,
     q_len: int,
     kv_len: int,
     causal: bool,
 ) -> None:
     """``groups`` is dense, and holds zeros."""
-    batch = len(groups)
-    reach = groups.new_zeros((batch, kv_len))
-    row_max = mask.amax(-1) if mask is not None and mask.is_floating_point() else None
+    batch, row_max = groups.shape[0], row_maxima(plan, mask)
+    reach = plan.empty((batch, kv_len), groups.dtype)
+    plan.call(Tensor.zero_, reach)
     mask_rows = 1 if mask is None or mask.shape[2] == 1 else _ROWS
-    reach_kernel[(batch * ceil_div(q_len, _ROWS),)](
+    launch(
+        plan, reach_kernel, (batch * ceil_div(q_len, _ROWS),),
         bounds, broadcast_strides(bounds, 3), mask, broadcast_strides(mask, 4),
         row_max, broadcast_strides(row_max, 3), reach, 1 if mask is None else mask.shape[1],
         q_len, kv_len,
         ROWS=_ROWS, MASK_ROWS=mask_rows, KEYS=_MASK_ENTRIES // mask_rows, CAUSAL=causal,
     )  # fmt: skip
-    groups_kernel[(batch,)](
-        reach, groups, groups.stride(0), kv_len, key_group_slots(kv_len),
+    launch(
+        plan, groups_kernel, (batch,),
+        reach, groups, groups.strides[0], kv_len, key_group_slots(kv_len),
         KEYS=_WALKED_KEYS, num_warps=8,
     )  # fmt: skip

@@ -11,12 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fa_kernels.attention import spec as call
-from fa_kernels.attention.schedule import ceil_div, summary_size
+from fa_kernels.attention.numerics import HIDING_GAP
+from fa_kernels.attention.schedule import summary_size
 from fa_kernels.attention.triton.steps import NEG_INF
-from fa_kernels.common.strides import broadcast_strides
+from fa_kernels.common.layout import broadcast_strides, ceil_div
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
-HIDING_GAP = tl.constexpr(call.HIDING_GAP)
+_HIDING_GAP = tl.constexpr(HIDING_GAP)
 
 
 @triton.jit
@@ -26,12 +29,12 @@ def later(a, b):
 
 @triton.jit
 def hidden_by_bias(bias, row_max):
-    return (bias == NEG_INF) | (bias < row_max - HIDING_GAP)
+    return (bias == NEG_INF) | (bias < row_max - _HIDING_GAP)
 
 
 @triton.jit(do_not_specialize=["heads", "q_len"])
 def summary_kernel(
-    mask, strides, row_max, summaries, seen, heads, q_len, kv_len,
+    mask, strides, row_max, summaries, key_mask, heads, q_len, kv_len,
     ROWS: tl.constexpr, KEYS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     row_tiles, key_tiles = tl.cdiv(q_len, ROWS), tl.cdiv(kv_len, KEYS)
@@ -62,7 +65,7 @@ def summary_kernel(
         live_keys = tl.where(keys < kv_len, live_keys, 0)
         touched_keys = tl.where(keys < kv_len, touched_keys, 0)
         # Row tiles race here, but all of them write the same value.
-        tl.store(seen + batch * kv_len + keys, live_keys != 0, mask=live_keys != 0)
+        tl.store(key_mask + batch * kv_len + keys, live_keys != 0, mask=live_keys != 0)
 
         tiles = strip + tl.arange(0, STRIP)
         exists = tiles < key_tiles
@@ -85,21 +88,29 @@ def summary_kernel(
     tl.store(summary + 2 + key_tiles, live_count)
 
 
-def summarize_mask(mask: Tensor, rows: int, keys: int) -> tuple[Tensor, Tensor]:
+def row_maxima(plan: Plan, mask: Buffer | None) -> Buffer | None:
+    """Of an additive mask."""
+    if mask is None or mask.dtype == torch.bool:
+        return None
+    maxima = plan.empty(mask.shape[:3], mask.dtype)
+    plan.call(Tensor.amax, mask, -1, result=maxima)
+    return maxima
+
+
+def summarize_mask(
+    plan: Plan, tiles: Buffer, key_mask: Buffer, mask: Buffer, rows: int, keys: int
+) -> None:
     batch, heads, q_len, kv_len = mask.shape
-    tiles = mask.new_empty(summary_size(batch, q_len, kv_len, rows, keys), dtype=torch.int32)
-    seen = mask.new_zeros((batch, kv_len), dtype=torch.bool)
-    row_max = None if mask.dtype == torch.bool else mask.amax(-1).contiguous()
-    if q_len == 1:
-        rows = 1
-    summary_kernel[(batch * ceil_div(q_len, rows),)](
-        mask, broadcast_strides(mask, 4), row_max, tiles, seen, heads, q_len, kv_len,
+    rows, row_max = 1 if q_len == 1 else rows, row_maxima(plan, mask)
+    plan.call(Tensor.zero_, key_mask)
+    launch(
+        plan, summary_kernel, (batch * ceil_div(q_len, rows),),
+        mask, broadcast_strides(mask, 4), row_max, tiles, key_mask, heads, q_len, kv_len,
         ROWS=rows, KEYS=keys, STRIP=max(2, min(4096, 16384 // rows) // keys), num_warps=8,
     )  # fmt: skip
-    return tiles, seen
 
 
-def summary_strides(mask: Tensor | None, rows: int, keys: int) -> tuple[int, int]:
+def summary_strides(mask: Buffer | None, rows: int, keys: int) -> tuple[int, int]:
     """How far apart the summaries of two batch entries lie, and those of two row tiles."""
     if mask is None:
         return 0, 0

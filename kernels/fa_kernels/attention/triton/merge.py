@@ -7,39 +7,20 @@ A program takes one head, or all heads of a token where a per-token scale needs 
 
 from __future__ import annotations
 
-from collections.abc import Container
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import padded_dim, power_of_two
-from fa_kernels.attention.spec import (
-    AttentionCall,
-    AttentionOutputs,
-    PagedInputs,
-    empty_paged_outputs,
-)
+from fa_kernels.attention.spec import AttentionSpec, Outputs, Partials
 from fa_kernels.attention.triton.steps import LOG2E, NEG_INF, normalized
-from fa_kernels.common.strides import TRITON_DTYPES, broadcast_strides
-from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
-from fa_kernels.quant.dispatch import quantize_into
+from fa_kernels.common.layout import broadcast_strides, power_of_two
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.spec import QuantInputs, QuantOutputs
-from fa_kernels.quant.triton.steps import quant_constant, store_output
-from fa_kernels.runtime.replay import launch
+from fa_kernels.quant.triton.steps import FLOAT_TYPES, quant_constant, store_output
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
-# Beyond this many fp32 values a token, one program is slower than two launches.
-_TOKEN_VALUES = 1 << 15
 _VALUES_AT_ONCE = 1 << 14
-_QUANT_GROUPS = tuple(1 << power for power in range(9))  # those that `store_output` can finish
-
-
-class Partials(NamedTuple):
-    sums: Tensor  # [batch, q_len, heads, splits, padded value_dim]
-    stats: Tensor  # [batch, q_len, heads, splits, 2]
 
 
 @triton.jit
@@ -56,9 +37,9 @@ def merge_kernel(
     Q_LEN: tl.constexpr, HEADS: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, NATURAL: tl.constexpr,
     MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr, QUANT_GROUP: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     UNIT: tl.constexpr = LOG2E if NATURAL else 1.0
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token = tl.program_id(0).to(tl.int64) // HEAD_BLOCKS
@@ -95,88 +76,26 @@ def merge_kernel(
     )  # fmt: skip
 
 
-def empty_partials(q: Tensor, value_dim: int, splits: int) -> Partials:
-    """``q`` is ``[batch, heads, q_len, dim]``, or ``[tokens, heads, dim]``."""
-    shape = (q.shape[0], q.shape[2] if q.dim() == 4 else 1, q.shape[1], splits)
-    return Partials(
-        q.new_empty((*shape, padded_dim(value_dim)), dtype=torch.float32),
-        q.new_empty((*shape, 2), dtype=torch.float32),
-    )
-
-
-def scheme_within_head(
-    call: AttentionCall, groups: Container[int] = _QUANT_GROUPS
-) -> QuantScheme | None:
-    """The output quant, if a kernel that handles these group sizes can finish it head by head."""
-    scheme = call.output_quant
-    if scheme is None or scheme.is_static:
-        return scheme
-    return (
-        scheme if scheme.group_size in groups and call.value_dim % scheme.group_size == 0 else None
-    )
-
-
-def fused_scheme(call: AttentionCall, splits: int) -> QuantScheme | None:
-    """The output quant, if the last attention kernel can finish it; a light pass takes the rest."""
-    scheme = call.output_quant
-    if scheme is None or scheme_within_head(call):
-        return scheme
-    one_token = call.batch == 1 and call.q_len == 1
-    by_token = scheme.granularity == "token" or (scheme.granularity == "tensor" and one_token)
-    values = power_of_two(call.heads) * padded_dim(call.value_dim)
-    return scheme if by_token and splits > 1 and values * splits <= _TOKEN_VALUES else None
-
-
 def merge(
-    call: AttentionCall,
+    plan: Plan,
+    spec: AttentionSpec,
     partials: Partials,
-    outputs: AttentionOutputs,
+    outputs: Outputs,
     quant: QuantScheme | None,
-    static_scale: Tensor | None,
+    static_scale: Buffer | None,
 ) -> None:
-    batch, q_len, heads, splits, v_padded = partials.sums.shape
+    tokens, heads, splits, v_padded = partials.sums.shape
+    q_len = 1 if spec.is_paged else spec.queries.length
     by_token = quant is not None and quant.granularity in ("token", "tensor")
     block_heads = power_of_two(heads) if by_token else 1
     block_splits = min(power_of_two(splits), _VALUES_AT_ONCE // (block_heads * v_padded))
     out_strides = (*broadcast_strides(outputs.out, 4)[:-1], 0)[:3]
     launch(
-        merge_kernel, (batch * q_len * (1 if by_token else heads),),
+        plan, merge_kernel, (tokens * (1 if by_token else heads),),
         *partials, splits, outputs.out, out_strides, outputs.scales, static_scale,
-        Q_LEN=q_len, HEADS=heads, V_DIM=call.value_dim, V_PADDED=v_padded,
-        BLOCK_HEADS=block_heads, BLOCK_SPLITS=block_splits, NATURAL=call.mask_kind == "bias",
-        MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
+        Q_LEN=q_len, HEADS=heads, V_DIM=spec.value_dim, V_PADDED=v_padded,
+        BLOCK_HEADS=block_heads, BLOCK_SPLITS=block_splits, NATURAL=spec.mask.kind == "bias",
+        MODEL_DTYPE=FLOAT_TYPES[spec.dtype], QUANT=quant_constant(quant),
         QUANT_GROUP=quant.group_size if quant else 0,
         num_warps=min(max(block_heads * block_splits * v_padded // 1024, 1), 16),
-        **overlapping(partials.sums),
     )  # fmt: skip
-
-
-class PagedResults:
-    """Where a paged kernel writes, and the launches that finish the call after it.
-
-    The kernel fills ``partials`` if there are any, or else ``outputs``, quantized by ``fused``.
-    ``groups`` are the sizes of quant group that it can finish itself.
-    """
-
-    def __init__(
-        self,
-        call: AttentionCall,
-        inputs: PagedInputs,
-        splits: int,
-        groups: Container[int] = _QUANT_GROUPS,
-    ) -> None:
-        self._call, self._inputs = call, inputs
-        self.fused = fused_scheme(call, splits) if splits > 1 else scheme_within_head(call, groups)
-        self.outputs = empty_paged_outputs(inputs.q, call.value_dim, self.fused)
-        self.partials = empty_partials(inputs.q, call.value_dim, splits) if splits > 1 else None
-
-    def finish(self) -> AttentionOutputs:
-        call, inputs = self._call, self._inputs
-        if self.partials:
-            merge(call, self.partials, self.outputs, self.fused, inputs.out_scale)
-        if call.output_quant is None or self.fused:
-            return self.outputs
-        outputs = empty_paged_outputs(inputs.q, call.value_dim, call.output_quant)
-        tokens = QuantInputs(self.outputs.out.flatten(1), inputs.out_scale)
-        quantize_into(QuantOutputs(*outputs), tokens, call.output_quant)
-        return outputs

@@ -15,33 +15,35 @@ Keys that no query sees become zeros, and count towards no mean or scale.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention import schedule as plan
-from fa_kernels.attention.schedule import ceil_div, padded_dim, prefill_tiling
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs
-from fa_kernels.attention.triton.centres import key_centres
+from fa_kernels.attention.numerics import scales_masked_keys
+from fa_kernels.attention.schedule import MOST_STATISTICS_CHUNKS, prefill_tiling, statistics_chunks
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs
+from fa_kernels.attention.triton.centres import key_centres, used_keys
 from fa_kernels.attention.triton.steps import key_is_used, key_span
-from fa_kernels.common.strides import broadcast_strides, used_keys
-from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
-from fa_kernels.runtime.replay import launch
-
-ROTATION_BLOCK = tl.constexpr(plan.ROTATION_BLOCK)
+from fa_kernels.common.hadamard import ROTATION_BLOCK
+from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim
+from fa_kernels.common.triton.hadamard import hadamard, rotated
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
+from fa_kernels.quant.triton.steps import finite_or_zero
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 
 class Quantized(NamedTuple):
-    codes: Tensor
-    scales: Tensor
+    codes: Buffer
+    scales: Buffer
 
 
 class KeysAndValues(NamedTuple):
     keys: Quantized
-    values: Quantized | None  # V stays as it is unless ``call.quantizes_values``
+    values: Any  # a Quantized if ``spec.quantizes_values``, or else None
     masked_keys: Quantized | None
 
 
@@ -54,35 +56,6 @@ def mma_key_order(x):
     """
     x = tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2))
     return tl.reshape(tl.permute(x, (0, 1, 3, 2, 4)), (x.shape[0], x.shape[1] * 16))
-
-
-@triton.jit
-def _small_hadamard(SIZE: tl.constexpr):
-    bits = tl.arange(0, SIZE)[:, None] & tl.arange(0, SIZE)[None, :]
-    return tl.where((0x6996 >> bits) & 1 != 0, -1.0, 1.0)  # 0x6996 tabulates 4-bit parity
-
-
-@triton.jit
-def hadamard(DIM: tl.constexpr, DTYPE: tl.constexpr):
-    """The matrix of +-1 for `rotated`, as a Kronecker product: one multiplication an entry."""
-    SIZE: tl.constexpr = ROTATION_BLOCK if DIM > ROTATION_BLOCK else DIM
-    product = _small_hadamard(SIZE // 8)[:, None, :, None] * _small_hadamard(8)[None, :, None, :]
-    return tl.reshape(product, (SIZE, SIZE)).to(DTYPE)
-
-
-@triton.jit
-def rotated(x, matrix):
-    """An orthonormal rotation of each row of ``x``, in fp32."""
-    ROWS: tl.constexpr = x.shape[0]
-    DIM: tl.constexpr = x.shape[1]
-    SIZE: tl.constexpr = matrix.shape[0]
-    product = tl.dot(tl.reshape(x, (ROWS * DIM // SIZE, SIZE)), matrix)
-    return tl.reshape(product, (ROWS, DIM)) * (SIZE**-0.5)
-
-
-@triton.jit
-def finite_or_zero(x):
-    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
 
 
 @triton.jit
@@ -142,25 +115,26 @@ def query_kernel(
         tl.store(scales + first + tl.arange(0, ROWS), scale)
 
 
-@triton.jit(do_not_specialize=["key_limit", "seen_stride", "chunks"])
+@triton.jit(do_not_specialize=["key_limit", "key_mask_stride", "chunks"])
 def statistics_kernel(
-    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
+    k, k_strides, v, v_strides, span, span_strides, key_mask, key_mask_stride, key_limit,
+    stats, chunks,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """For one chunk of one head's keys: the sum of K, the amax of V, and the count."""
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     program = tl.program_id(0).to(tl.int64)
     batch, head = program // chunks // KV_HEADS, program // chunks % KV_HEADS
     first, end = key_span(span, span_strides, batch, key_limit)
-    if seen is not None:
-        seen += batch * seen_stride
+    if key_mask is not None:
+        key_mask += batch * key_mask_stride
     k_sum = tl.zeros((KEYS, PADDED), tl.float32)
     v_amax = tl.zeros((KEYS, V_PADDED), tl.float32)
     count = tl.zeros((KEYS,), tl.float32)
     start = first + tl.program_id(0) % chunks * KEYS
     for row in tl.range(start, end, chunks * KEYS, num_stages=4):
-        used = key_is_used(row + tl.arange(0, KEYS), first, end, seen)
+        used = key_is_used(row + tl.arange(0, KEYS), first, end, key_mask)
         count += used.to(tl.float32)
         k_head = k + batch * k_strides[0] + head * k_strides[1]
         k_tile = load_rows(k_head, k_strides[2], row, used, DIM, PADDED)
@@ -217,27 +191,27 @@ def _store_value_tile(x, maxima, has_chunk, codes, scales, writes_scales):
 
 
 @triton.jit(
-    do_not_specialize=["key_limit", "seen_stride", "chunks", "slots", "groups_stride", "tiles"]
+    do_not_specialize=["key_limit", "key_mask_stride", "chunks", "slots", "groups_stride", "tiles"]
 )
 def key_value_kernel(
-    k, k_strides, v, v_strides, span, span_strides, seen, seen_stride, key_limit, stats, chunks,
-    centres, slots, groups, groups_stride,
+    k, k_strides, v, v_strides, span, span_strides, key_mask, key_mask_stride, key_limit,
+    stats, chunks, centres, slots, groups, groups_stride,
     k_codes, k_scales, v_codes, v_scales, masked_codes, masked_scales, tiles,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
-    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, OVERLAPS: tl.constexpr,
+    V_PADDED: tl.constexpr, KEYS: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile of K, or in the grid's second row one of V."""
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     program = tl.program_id(0).to(tl.int64)
     flat_head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     batch, head = flat_head // KV_HEADS, flat_head % KV_HEADS
     first, end = key_span(span, span_strides, batch, key_limit)
-    if seen is not None:
-        seen += batch * seen_stride
+    if key_mask is not None:
+        key_mask += batch * key_mask_stride
     # Attention reads no tile outside the span. The first tile also writes V's scales.
     if (tile == 0) | ((tile * KEYS < end) & ((tile + 1) * KEYS > first)):
         keys = tile * KEYS + tl.arange(0, KEYS)
-        used = key_is_used(keys, first, end, seen)
+        used = key_is_used(keys, first, end, key_mask)
         if tl.program_id(1) == 0:
             k_head = k + batch * k_strides[0] + head * k_strides[1]
             x = load_rows(k_head, k_strides[2], tile * KEYS, used, DIM, PADDED)
@@ -257,78 +231,61 @@ def key_value_kernel(
             )  # fmt: skip
 
 
-def quantize_queries(call: AttentionCall, q: Tensor, tile_rows: int) -> Quantized:
-    assert call.target is not None
+def quantize_queries(plan: Plan, spec: AttentionSpec, q: Buffer, tile_rows: int) -> Quantized:
     batch, heads, q_len, dim = q.shape
     shape = (batch, heads, ceil_div(q_len, tile_rows) * tile_rows, padded_dim(dim))
-    result = Quantized(
-        q.new_empty(shape, dtype=call.query_dtype), q.new_empty(shape[:3], dtype=torch.float32)
-    )
-    rows = 32 if dim > ROTATION_BLOCK.value else 64
+    result = Quantized(plan.empty(shape, spec.query_dtype), plan.empty(shape[:3], torch.float32))
+    rows = 32 if dim > ROTATION_BLOCK else 64
     blocks = result.scales.numel() // rows
     launch(
-        query_kernel, (min(blocks, 2 * call.target.multiprocessors),),
+        plan, query_kernel, (min(blocks, 2 * spec.gpu.multiprocessors),),
         q, broadcast_strides(q, 4)[:3], *result, q_len, blocks,
         HEADS=heads, DIM=dim, PADDED=shape[3], ROWS=rows, TILE_ROWS=tile_rows, num_stages=3,
     )  # fmt: skip
     return result
 
 
-def quantize_keys_and_values(call: AttentionCall, inputs: AttentionInputs) -> KeysAndValues:
-    k, v = inputs.k, inputs.v if call.quantizes_values else None
+def quantize_keys_and_values(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> KeysAndValues:
+    k, v = inputs.k, inputs.v if spec.quantizes_values else None
     batch, kv_heads, kv_len, _ = k.shape
-    keys = prefill_tiling(call).keys
+    keys = prefill_tiling(spec).keys
     tiles = ceil_div(kv_len, keys)
-    padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
-    chunks = plan.statistics_chunks(call)
-    stats = k.new_empty((batch, kv_heads, chunks, padded + v_padded + 16), dtype=torch.float32)
+    padded, v_padded = padded_dim(spec.head_dim), padded_dim(spec.value_dim)
+    chunks = statistics_chunks(spec)
+    stats = plan.empty((batch, kv_heads, chunks, padded + v_padded + 16), torch.float32)
     source = (
         k, broadcast_strides(k, 4)[:3], v, broadcast_strides(v, 4)[:3],
-        *used_keys(call, inputs), stats, chunks,
+        *used_keys(spec, inputs), stats, chunks,
     )  # fmt: skip
     shape = {
-        "KV_HEADS": kv_heads, "DIM": call.head_dim, "PADDED": padded, "V_DIM": call.value_dim,
-        "V_PADDED": v_padded, **overlapping(k),
+        "KV_HEADS": kv_heads, "DIM": spec.head_dim, "PADDED": padded, "V_DIM": spec.value_dim,
+        "V_PADDED": v_padded,
     }  # fmt: skip
-    launch(
-        statistics_kernel,
-        (batch * kv_heads * chunks,),
-        *source,
-        KEYS=min(128, 4096 // max(padded, v_padded)),
-        **shape,
-    )
-    centres = key_centres(call, inputs, stats)
+    rows = min(128, 4096 // max(padded, v_padded))
+    launch(plan, statistics_kernel, (batch * kv_heads * chunks,), *source, KEYS=rows, **shape)
+    centres = key_centres(plan, spec, inputs, stats)
 
     k8 = Quantized(
-        k.new_empty((batch, kv_heads, tiles * keys, padded), dtype=call.query_dtype),
-        k.new_empty((batch, kv_heads, tiles), dtype=torch.float32),
+        plan.empty((batch, kv_heads, tiles * keys, padded), spec.query_dtype),
+        plan.empty((batch, kv_heads, tiles), torch.float32),
     )
     v8 = masked = None
-    if plan.scales_masked_keys(call):
+    if scales_masked_keys(spec):
         masked = Quantized(
-            k.new_empty(k8.codes.shape, dtype=call.query_dtype),
-            k.new_empty(k8.codes.shape[:3], dtype=torch.float32),
+            plan.empty(k8.codes.shape, spec.query_dtype),
+            plan.empty(k8.codes.shape[:3], torch.float32),
         )
     if v is not None:
         v8 = Quantized(
-            v.new_empty((batch, kv_heads, tiles, v_padded, keys), dtype=torch.float8_e4m3fn),
-            v.new_empty((batch, kv_heads, v_padded), dtype=torch.float32),
+            plan.empty((batch, kv_heads, tiles, v_padded, keys), torch.float8_e4m3fn),
+            plan.empty((batch, kv_heads, v_padded), torch.float32),
         )
     launch(
-        key_value_kernel,
-        (batch * kv_heads * tiles, 1 if v is None else 2),
-        *source,
-        centres,
-        0 if centres is None else centres.shape[1],
-        inputs.key_groups,
-        broadcast_strides(inputs.key_groups, 2)[0],
-        *k8,
-        *(v8 or (None, None)),
-        *(masked or (None, None)),
-        tiles,
-        KEYS=keys,
-        CHUNKS=plan.MOST_STATISTICS_CHUNKS,
-        num_warps=4 if max(padded, v_padded) <= 128 else 8,
-        **shape,
-    )
+        plan, key_value_kernel, (batch * kv_heads * tiles, 1 if v is None else 2),
+        *source, centres, 0 if centres is None else centres.shape[1],
+        inputs.key_groups, broadcast_strides(inputs.key_groups, 2)[0],
+        *k8, *(v8 or (None, None)), *(masked or (None, None)), tiles,
+        KEYS=keys, CHUNKS=MOST_STATISTICS_CHUNKS,
+        num_warps=4 if max(padded, v_padded) <= 128 else 8, **shape,
+    )  # fmt: skip
     return KeysAndValues(k8, v8, masked)

@@ -8,7 +8,7 @@ after the last sequence form one more, empty, sequence, and get zeros.
 Keys outside the live range, and pages outside the cache, are never loaded: both may hold NaN.
 A sink is one more logit with no value, and starts the sum of the first split.
 
-The kernel also finishes a library's result. It then computes only the rows that the library
+The kernel also finishes a vendor's result. It then computes only the rows that the vendor
 cannot be trusted with: those of suspect sequences, and those where stale NaN may have spread.
 """
 
@@ -16,11 +16,11 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import DecodePlan, padded_dim
-from fa_kernels.attention.spec import AttentionCall, AttentionOutputs, PagedInputs
-from fa_kernels.attention.triton.merge import PagedResults, store_partials
+from fa_kernels.attention.epilogue import TRITON_GROUPS, Destination
+from fa_kernels.attention.schedule import Schedule, row_tiles
+from fa_kernels.attention.spec import AttentionSpec, Outputs, PagedInputs
+from fa_kernels.attention.triton.merge import store_partials
 from fa_kernels.attention.triton.operands import quantized_rows
 from fa_kernels.attention.triton.steps import (
     LOG2E,
@@ -32,9 +32,11 @@ from fa_kernels.attention.triton.steps import (
     softmax_step,
     summed_values,
 )
-from fa_kernels.common.strides import TRITON_DTYPES, head_stride
-from fa_kernels.quant.triton.steps import quant_constant, store_output
-from fa_kernels.runtime.replay import launch
+from fa_kernels.common.layout import head_stride, padded_dim
+from fa_kernels.quant.triton.steps import FLOAT_TYPES, quant_constant, store_output
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 
 @triton.jit
@@ -115,7 +117,7 @@ def _attend_tile(
 def paged_kernel(
     q, q_strides, k, k_strides, v, v_strides, tables, table_stride, entry_stride,
     seq_lens, lens_stride, cu_seqlens, cu_stride, q_scale, k_scale, v_scale, sinks, head_strides,
-    given, suspects, partial_sums, partial_stats, out, out_scales, static_scale,
+    vendor_out, suspects, partial_sums, partial_stats, out, out_scales, static_scale,
     scale, softcap, batch, tokens, page_count, capacity, window, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr,
@@ -133,27 +135,29 @@ def paged_kernel(
         sequence, begin, count, row_tile = _find_sequence(
             cu_seqlens, cu_stride, row_tile, batch, tokens, GROUP, ROWS
         )
-    packed = row_tile * ROWS + tl.arange(0, ROWS)
-    valid_rows = packed < count * GROUP
-    heads = kv_head * GROUP + packed % GROUP
-    token = (begin + packed // GROUP).to(tl.int64)
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    valid_rows = rows < count * GROUP
+    heads = kv_head * GROUP + rows % GROUP
+    token = (begin + rows // GROUP).to(tl.int64)
 
     sequence = sequence.to(tl.int64)
     length = tl.load(seq_lens + sequence * lens_stride, mask=sequence < batch, other=0)
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
-    end = length - count + packed // GROUP + 1
+    end = length - count + rows // GROUP + 1
     first = end - window
     least_end = length - count + row_tile * ROWS // GROUP + 1
     span_first = tl.maximum(least_end - window, 0)
     span_end = tl.minimum(length - count + (row_tile * ROWS + ROWS - 1) // GROUP + 1, length)
     span_end = tl.where(row_tile * ROWS < count * GROUP, tl.maximum(span_end, 0), 0)
     token_heads = token * (KV_HEADS * GROUP) + heads
-    if given is not None:
+    if vendor_out is not None:
         columns = tl.arange(0, V_PADDED)[None, :]
-        given += token_heads[:, None] * V_DIM + columns
-        is_given = valid_rows[:, None] & (columns < V_DIM)
+        vendor_out += token_heads[:, None] * V_DIM + columns
+        in_vendor_out = valid_rows[:, None] & (columns < V_DIM)
         is_trusted = tl.load(suspects + sequence, mask=sequence < batch, other=1) == 0
-        is_trusted &= tl.sum(tl.load(given, mask=is_given, other=0.0).to(tl.float32) * 0.0) == 0.0
+        is_trusted &= (
+            tl.sum(tl.load(vendor_out, mask=in_vendor_out, other=0.0).to(tl.float32) * 0.0) == 0.0
+        )
         span_end = tl.where(is_trusted, 0, span_end)
     share = tl.cdiv(tl.maximum(tl.cdiv(span_end, KEYS) - span_first // KEYS, 0), splits)
     stop = tl.minimum(span_first // KEYS + (split + 1) * share, tl.cdiv(span_end, KEYS))
@@ -199,9 +203,11 @@ def paged_kernel(
         )  # fmt: skip
 
     acc = summed_values(acc, v.dtype.element_ty)
-    if given is not None:
+    if vendor_out is not None:
         is_taken = is_trusted & (split == 0)
-        acc = tl.where(is_taken, tl.load(given, mask=is_given, other=0.0).to(tl.float32), acc)
+        acc = tl.where(
+            is_taken, tl.load(vendor_out, mask=in_vendor_out, other=0.0).to(tl.float32), acc
+        )
         row_max, total = tl.where(is_taken, 0.0, row_max), tl.where(is_taken, 1.0, total)
     if v_scale is not None:
         acc *= tl.load(v_scale + kv_head * head_strides[2]).to(tl.float32)
@@ -215,33 +221,33 @@ def paged_kernel(
         store_partials(partial_sums, partial_stats, slots, valid_rows, acc, row_max, total)
 
 
-def paged_attention(
-    call: AttentionCall,
+def attend(
+    plan: Plan,
+    spec: AttentionSpec,
     inputs: PagedInputs,
-    plan: DecodePlan,
-    given: Tensor | None = None,
-    suspects: Tensor | None = None,
-) -> AttentionOutputs:
-    """``given`` is a library's dense result before ``v_scale``."""
-    assert call.paging is not None and call.kv_len is not None
+    schedule: Schedule,
+    vendor_out: Buffer | None = None,
+    suspects: Buffer | None = None,
+) -> Outputs:
+    """``vendor_out`` is a vendor kernel's dense result, before ``v_scale``."""
     q, k, v, tables, seq_lens, cu_seqlens = inputs[:6]
     by_head = inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.sinks
-    results = PagedResults(call, inputs, plan.splits)
-    partials, outputs = results.partials, results.outputs
-    quant = None if partials else results.fused
+    tiling, splits = schedule[:2]
+    to = Destination(plan, spec, inputs, TRITON_GROUPS, splits)
+    written = (*to.partials, None, None) if to.partials else (None, None, *to.outputs[:2])
+    quant = None if to.partials else to.quant
     launch(
-        paged_kernel, (plan.row_tiles * call.kv_heads * plan.splits,),
+        plan, paged_kernel, (row_tiles(spec, tiling.rows) * spec.kv_heads * splits,),
         q, q.stride(), k, k.stride()[:3], v, v.stride()[:3], tables, *tables.stride(),
-        seq_lens, seq_lens.stride(0), cu_seqlens, 0 if cu_seqlens is None else cu_seqlens.stride(0),
-        *by_head, tuple(map(head_stride, by_head)), given, suspects,
-        *((*partials, None, None) if partials else (None, None, *outputs)), inputs.out_scale,
-        call.scale, call.softcap, call.batch, q.shape[0], k.shape[0], call.kv_len,
-        min(call.paging.window or call.kv_len, call.kv_len), plan.splits,
-        KV_HEADS=call.kv_heads, GROUP=call.group, PAGE=call.paging.page_size, DIM=call.head_dim,
-        PADDED=padded_dim(call.head_dim), V_DIM=call.value_dim, V_PADDED=padded_dim(call.value_dim),
-        ROWS=plan.tiling.rows, KEYS=plan.tiling.keys, FP8_QUERY=call.quantizes_query,
-        MODEL_DTYPE=TRITON_DTYPES[call.dtype], QUANT=quant_constant(quant),
+        seq_lens, seq_lens.strides[0], cu_seqlens, head_stride(cu_seqlens),
+        *by_head, tuple(map(head_stride, by_head)), vendor_out, suspects, *written,
+        inputs.out_scale, spec.scale, spec.softcap, spec.batch, q.shape[0], k.shape[0],
+        spec.kv.length, spec.window, splits,
+        KV_HEADS=spec.kv_heads, GROUP=spec.group, PAGE=spec.kv.page_size, DIM=spec.head_dim,
+        PADDED=padded_dim(spec.head_dim), V_DIM=spec.value_dim, V_PADDED=padded_dim(spec.value_dim),
+        ROWS=tiling.rows, KEYS=tiling.keys, FP8_QUERY=spec.quantizes_query,
+        MODEL_DTYPE=FLOAT_TYPES[spec.dtype], QUANT=quant_constant(quant),
         QUANT_GROUP=quant.group_size if quant else 0,
-        num_warps=plan.tiling.warps, num_stages=plan.tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    return results.finish()
+    return to.finish()

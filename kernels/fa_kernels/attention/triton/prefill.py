@@ -3,7 +3,7 @@
 One program takes ROWS queries of one head. It visits the key tiles that need a mask, then the
 run of tiles that needs none; tiles that its queries cannot see are skipped. Tiles arrive
 through tensor descriptors (TMA on Hopper), whose zero fill covers ragged lengths and head sizes.
-8-bit operands come in the layouts of `prologue`.
+8-bit operands come in the layouts of `operands`.
 
 Hopper's FP8 MMA keeps only about 14 bits in its accumulator, and truncates. So each tile's
 P x V starts from zero and joins the fp32 sum through the multiply-add that rescales it anyway.
@@ -13,17 +13,20 @@ Programs start with the longest rows, within sections of KV heads that fit the L
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fa_kernels.attention.schedule import ceil_div, heads_in_l2, padded_dim, prefill_tiling
-from fa_kernels.attention.spec import AttentionCall, AttentionInputs, AttentionOutputs
+from fa_kernels.attention.epilogue import TRITON_GROUPS, Destination
+from fa_kernels.attention.schedule import heads_in_l2, prefill_tiling
+from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
 from fa_kernels.attention.triton.mask_summary import summary_strides
-from fa_kernels.attention.triton.operands import Quantized, load_rows, mma_key_order
+from fa_kernels.attention.triton.operands import (
+    load_rows,
+    mma_key_order,
+    quantize_keys_and_values,
+    quantize_queries,
+)
 from fa_kernels.attention.triton.steps import (
     LOG2E,
     NEG_INF,
@@ -37,23 +40,17 @@ from fa_kernels.attention.triton.steps import (
     softmax_step,
     tile_schedule,
 )
-from fa_kernels.common.strides import TRITON_DTYPES, broadcast_strides, head_stride
-from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.triton.steps import quant_constant, saturated, store_output
-from fa_kernels.runtime.replay import launch
-
-
-class Operands(NamedTuple):
-    q: Quantized
-    k: Quantized
-    v: Quantized
-    masked_k: Quantized | None
+from fa_kernels.common.layout import broadcast_strides, ceil_div, head_stride, padded_dim
+from fa_kernels.quant.triton.steps import FLOAT_TYPES, quant_constant, saturated, store_output
+from fa_kernels.runtime.buffer import Buffer, Operand
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 
 @triton.jit
 def _attend_tile(
     acc, row_max, anchor, total, q, factor, softcap, k, v, k_scales, key_scales, batch, kv_head,
-    tile, first, end, mask_rows, key_stride, seen, kv_len,
+    tile, first, end, mask_rows, key_stride, key_mask, kv_len,
     MASKED: tl.constexpr, RANGED: tl.constexpr, MASK: tl.constexpr, HIDE_VALUES: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -86,17 +83,17 @@ def _attend_tile(
     else:
         v_tile = v.load([batch, kv_head, tile * KEYS, 0]).reshape(KEYS, V_PADDED)
         if MASKED and HIDE_VALUES:
-            used = key_is_used(keys, tl.min(first, 0), tl.max(end, 0), seen)
+            used = key_is_used(keys, tl.min(first, 0), tl.max(end, 0), key_mask)
             v_tile = tl.where(used[:, None], v_tile, tl.zeros_like(v_tile))
         acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * rescale[:, None])
     return acc, row_max, anchor, total
 
 
-@triton.jit(do_not_specialize=["q_len", "flat_kv_heads", "section", "seen_stride"])
+@triton.jit(do_not_specialize=["q_len", "flat_kv_heads", "section", "key_mask_stride"])
 def prefill_kernel(
     q, q_strides, k, v, q_scales, k_scales, v_scales, masked_k, key_scales,
     bounds, bounds_strides, mask, mask_strides,
-    summary, summary_strides, seen, seen_stride, out, out_strides, out_scales, static_scale,
+    summary, summary_strides, key_mask, key_mask_stride, out, out_strides, out_scales, static_scale,
     sinks, sinks_stride, scale, softcap, q_len, kv_len, flat_kv_heads, section,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -133,7 +130,7 @@ def prefill_kernel(
     first, end = key_ranges(bounds, bounds_strides, batch, queries, kv_len, CAUSAL)
     if mask is not None:
         summary += batch * summary_strides[0] + row_tile * summary_strides[1]
-        seen += batch * seen_stride
+        key_mask += batch * key_mask_stride
         mask += batch * mask_strides[0]
         if MASK != "keys":
             mask += head * mask_strides[1] + queries.to(tl.int64) * mask_strides[2]
@@ -149,13 +146,13 @@ def prefill_kernel(
         acc, row_max, anchor, total = _attend_tile(
             acc, row_max, anchor, total, q_tile, factor, softcap,
             k if masked_k is None else masked_k, v, k_scales, key_scales, batch32, kv_head,
-            listed_tile(summary, position, kv_len, KEYS),
-            first, end, mask, mask_strides[3], seen, kv_len, True, RANGED, MASK, HIDE_VALUES, KEYS,
+            listed_tile(summary, position, kv_len, KEYS), first, end, mask, mask_strides[3],
+            key_mask, kv_len, True, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
     for tile in range(clear_start + shift, clear_stop + shift):
         acc, row_max, anchor, total = _attend_tile(
             acc, row_max, anchor, total, q_tile, factor, softcap, k, v, k_scales, None,
-            batch32, kv_head, tile, first, end, mask, mask_strides[3], seen, kv_len,
+            batch32, kv_head, tile, first, end, mask, mask_strides[3], key_mask, kv_len,
             False, RANGED, MASK, HIDE_VALUES, KEYS,
         )  # fmt: skip
 
@@ -176,50 +173,45 @@ def prefill_kernel(
     )  # fmt: skip
 
 
-def _descriptor(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    if 0 in x.stride():
-        x = x.contiguous()
+def _descriptor(plan: Plan, x: Buffer, rows: int, columns: int) -> TensorDescriptor:
+    if any(step == 0 and size > 1 for size, step in zip(x.shape, x.strides, strict=True)):
+        x = plan.copy(x)
     # A dimension of size 1 may carry any stride, but a descriptor checks them all.
     strides = [stride or 16 for stride in broadcast_strides(x, 4)]
     return TensorDescriptor(x, list(x.shape), strides, [1, 1, rows, columns])
 
 
-def prefill(
-    call: AttentionCall,
-    inputs: AttentionInputs,
-    outputs: AttentionOutputs,
-    quant: QuantScheme | None,
-    operands: Operands | None,
-) -> None:
-    """``operands`` are the 8-bit Q, K and V, if the call has them. ``quant`` must fit a head."""
-    tiling = prefill_tiling(call)
-    batch, heads, q_len, _ = inputs.q.shape
-    kv_len = inputs.k.shape[2]
-    padded, v_padded = padded_dim(call.head_dim), padded_dim(call.value_dim)
-    scales: tuple[Tensor | None, ...] = (None, None, None)
-    masked: tuple[TensorDescriptor | None, Tensor | None] = (None, None)
-    if operands is None:
-        q, k = inputs.q, inputs.k
-        v = _descriptor(inputs.v, tiling.keys, v_padded)
-    else:
-        q, k = operands.q.codes, operands.k.codes
-        v = _descriptor(operands.v.codes.flatten(2, 3), v_padded, tiling.keys)
-        scales = operands.q.scales, operands.k.scales, operands.v.scales
-        if masked_k := operands.masked_k:
-            masked = _descriptor(masked_k.codes, tiling.keys, padded), masked_k.scales
+def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
+    tiling, to = prefill_tiling(spec), Destination(plan, spec, inputs, TRITON_GROUPS)
+    (q, k, v), outputs, quant = inputs[:3], to.outputs, to.quant
+    (batch, heads, q_len, _), kv_len = q.shape, spec.kv.length
+    padded, v_padded = padded_dim(spec.head_dim), padded_dim(spec.value_dim)
+    scales: tuple[Operand, ...] = (None, None, None)
+    masked: tuple[Operand, ...] = (None, None)
+    v_tile = tiling.keys, v_padded
+    if spec.quantizes_query:
+        keys, values, masked_keys = quantize_keys_and_values(plan, spec, inputs)
+        (q, k, v), scales = zip(
+            quantize_queries(plan, spec, q, tiling.rows), keys, values, strict=True
+        )
+        v, v_tile = v.view(batch, spec.kv_heads, v.shape[2] * v_padded, tiling.keys), v_tile[::-1]
+        if masked_keys:
+            masked = _descriptor(plan, masked_keys.codes, tiling.keys, padded), masked_keys.scales
+    k, v = _descriptor(plan, k, tiling.keys, padded), _descriptor(plan, v, *v_tile)
     launch(
-        prefill_kernel, (batch * heads * ceil_div(q_len, tiling.rows),),
-        q, broadcast_strides(q, 4)[:3], _descriptor(k, tiling.keys, padded), v, *scales, *masked,
+        plan, prefill_kernel, (batch * heads * ceil_div(q_len, tiling.rows),),
+        q, broadcast_strides(q, 4)[:3], k, v, *scales, *masked,
         inputs.bounds, broadcast_strides(inputs.bounds, 3),
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, tiling.rows, tiling.keys),
-        inputs.seen, broadcast_strides(inputs.seen, 2)[0],
+        inputs.key_mask, broadcast_strides(inputs.key_mask, 2)[0],
         outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales, inputs.out_scale,
-        inputs.sinks, head_stride(inputs.sinks), call.scale, call.softcap, q_len, kv_len,
-        batch * call.kv_heads, heads_in_l2(call),
-        KV_HEADS=call.kv_heads, GROUP=call.group, DIM=q.shape[3], PADDED=padded,
-        V_DIM=call.value_dim, V_PADDED=v_padded, ROWS=tiling.rows, KEYS=tiling.keys,
-        CAUSAL=call.causal, MASK=call.mask_kind, MODEL_DTYPE=TRITON_DTYPES[call.dtype],
+        inputs.sinks, head_stride(inputs.sinks), spec.scale, spec.softcap, q_len, kv_len,
+        batch * spec.kv_heads, heads_in_l2(spec),
+        KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=q.shape[3], PADDED=padded,
+        V_DIM=spec.value_dim, V_PADDED=v_padded, ROWS=tiling.rows, KEYS=tiling.keys,
+        CAUSAL=spec.mask.causal, MASK=spec.mask.kind, MODEL_DTYPE=FLOAT_TYPES[spec.dtype],
         QUANT=quant_constant(quant), QUANT_GROUP=quant.group_size if quant else 0,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
+    return to.finish()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from fa_kernels.attention import schedule as plan
+from fa_kernels.attention import numerics
 
 LOG2E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
-P_SHIFT = tl.constexpr(plan.P_SHIFT)
-P_REACH = tl.constexpr(plan.P_REACH)
+P_SHIFT = tl.constexpr(numerics.P_SHIFT)
+P_REACH = tl.constexpr(numerics.P_REACH)
 # Without it, fp16 would flush the weights of a long, flat tail behind one strong key.
 _FP16_LIFT = tl.constexpr(32768.0)
 
@@ -115,11 +115,11 @@ def key_span(span, span_strides, batch, key_limit):
 
 
 @triton.jit
-def key_is_used(keys, span_first, span_end, seen):
+def key_is_used(keys, span_first, span_end, key_mask):
     """Whether some query may see a key. The others hold anything, NaN too, and are not read."""
     used = (keys >= span_first) & (keys < span_end)
-    if seen is not None:
-        used = used & (tl.load(seen + keys, mask=used, other=0) != 0)
+    if key_mask is not None:
+        used = used & (tl.load(key_mask + keys, mask=used, other=0) != 0)
     return used
 
 

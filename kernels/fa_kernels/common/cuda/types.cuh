@@ -182,8 +182,8 @@ template <class T> INLINE void warp_mma(float (&sum)[4], const u32 (&a)[4], u32 
   else WARP_MMA("f16");
 }
 
-// A kernel that is launched with `overlaps` calls this before it touches memory. It may have
-// started while the kernel before it is still running, and lets the next one do the same.
+// Every kernel calls this before it touches memory. Under PDL (programmatic dependent launch) it
+// may start while the kernel before it is still running, and lets the next one do the same.
 INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

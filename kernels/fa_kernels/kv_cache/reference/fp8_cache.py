@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_kernels.attention.schedule import CACHE_CENTRES, packed_rotation
 from fa_kernels.common.hadamard import rotated_in_blocks
+from fa_kernels.kv_cache.spec import CACHE_CENTRES, CACHE_SCHEME, cache_rotation
 from fa_kernels.quant.reference import saturating_cast
-from fa_kernels.quant.scheme import PACKED_SCHEME
 
 
 def pack(x: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -22,7 +21,7 @@ def pack(x: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor]:
         distances = [(values - each).square().sum(3, True) for each in options.split(1, 2)]
         choice = torch.stack(distances).nan_to_num(math.inf, math.inf).argmin(0)
         values = _rotated(values - options.take_along_dim(choice, 2))
-    scales = (values.abs().amax(3, True) / 448).clamp_min(PACKED_SCHEME.scale_min).bfloat16()
+    scales = (values.abs().amax(3, True) / 448).clamp_min(CACHE_SCHEME.scale_min).bfloat16()
     if centre is not None:
         scales = (scales.view(torch.int16) & ~1 | (choice & 1).short()).view(torch.bfloat16)
         scales = scales.where(choice < 2, -scales)
@@ -55,4 +54,4 @@ def unpack_into(out: Tensor, codes: Tensor, scales: Tensor, centre: Tensor | Non
 
 def _rotated(x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        return rotated_in_blocks(x, packed_rotation(x.shape[3]))
+        return rotated_in_blocks(x, cache_rotation(x.shape[3]))

@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import CACHE_CENTRES, ceil_div, packed_rotation, padded_dim
-from fa_kernels.attention.triton.operands import finite_or_zero, hadamard, rotated
-from fa_kernels.common.strides import broadcast_strides
-from fa_kernels.quant.triton.steps import dynamic_scale, magnitude_bits, saturated, scaled
-from fa_kernels.runtime.replay import launch
+from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim
+from fa_kernels.common.triton.hadamard import hadamard, rotated, rotated_by_butterflies
+from fa_kernels.kv_cache.spec import CACHE_CENTRES, cache_rotation
+from fa_kernels.quant.triton.steps import (
+    dynamic_scale,
+    finite_or_zero,
+    magnitude_bits,
+    saturated,
+    scaled,
+)
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 CENTRES = tl.constexpr(CACHE_CENTRES)
 _UNPACKED_ROWS = 64
-
-
-@triton.jit
-def rotated_by_butterflies(x, BLOCK: tl.constexpr):
-    """As `rotated`, but in fp32 throughout, and with no matrix in shared memory."""
-    COUNT: tl.constexpr = x.shape[0] * x.shape[1] // BLOCK
-    blocks = tl.reshape(x.to(tl.float32), (COUNT, BLOCK))
-    for stage in tl.static_range(8):
-        if (1 << stage) < BLOCK:
-            even, odd = tl.split(tl.reshape(blocks, (COUNT, BLOCK // 2, 2)))
-            halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
-            blocks = tl.reshape(halves, (COUNT, BLOCK))
-    return tl.reshape(blocks, x.shape) * (BLOCK**-0.5)
 
 
 @triton.jit
@@ -113,13 +107,13 @@ def unpack_kernel(
     tl.store(out + (flat_head * length + keys) * DIM + channels, saturated(x, OUT).to(OUT), valid)
 
 
-def unpack_into(out: Tensor, codes: Tensor, scales: Tensor, centre: Tensor | None) -> None:
+def unpack(plan: Plan, out: Buffer, codes: Buffer, scales: Buffer, centre: Buffer | None) -> None:
     """``out`` is dense."""
     batch, heads, length, dim = codes.shape
     launch(
-        unpack_kernel, (batch * heads * ceil_div(length, _UNPACKED_ROWS),),
+        plan, unpack_kernel, (batch * heads * ceil_div(length, _UNPACKED_ROWS),),
         codes, broadcast_strides(codes, 4), scales, broadcast_strides(scales, 4),
         centre, broadcast_strides(centre, 4), out, length,
         HEADS=heads, DIM=dim, PADDED=padded_dim(dim), ROWS=_UNPACKED_ROWS,
-        BLOCK=1 if centre is None else packed_rotation(dim), num_warps=4 if dim <= 128 else 8,
+        BLOCK=1 if centre is None else cache_rotation(dim), num_warps=4 if dim <= 128 else 8,
     )  # fmt: skip

@@ -12,16 +12,16 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import ceil_div, packed_rotation, power_of_two
-from fa_kernels.common.strides import broadcast_strides, head_stride
-from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
-from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.common.layout import broadcast_strides, ceil_div, head_stride, power_of_two
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
+from fa_kernels.kv_cache.spec import CACHE_SCHEME, Rotation, Tables, Write, cache_rotation
 from fa_kernels.kv_cache.triton.fp8_cache import CENTRES, store_packed
-from fa_kernels.quant.scheme import PACKED_SCHEME, QuantScheme
+from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.triton.steps import quant_constant, saturated, scaled, without_overflow
-from fa_kernels.runtime.replay import launch
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 _BLOCK_HEADS = tl.constexpr(8)
 
@@ -133,9 +133,9 @@ def heads_kernel(
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q_BLOCKS: tl.constexpr,
     KV_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     block, flat_token = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
     batch, token = (flat_token // tokens).to(tl.int64), (flat_token % tokens).to(tl.int64)
     if slots is not None:
@@ -177,7 +177,7 @@ class _Shape:
     place: str
     page: int
     padded_rest: int
-    packs: int  # the block of `packed_rotation`, or 0
+    packs: int  # the block of `cache_rotation`, or 0
 
 
 def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape | None]:
@@ -187,7 +187,7 @@ def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape
     pages, heads, page, dim = out.shape
     x_strides, out_strides = broadcast_strides(x, 4), broadcast_strides(out, 4)[:3]
     limit = pages if place == "slot" else page
-    packs = packed_rotation(dim) * write.packs
+    packs = cache_rotation(dim) * write.packs
     shape = _Shape(
         heads, dim, place, page * (place == "slot"), power_of_two(dim - 2 * pairs), packs
     )
@@ -196,7 +196,12 @@ def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape
 
 
 def write_heads(
-    q: Write | None, k: Write, v: Write | None, slots: Tensor | None, tables: Tables | None
+    plan: Plan,
+    q: Write | None,
+    k: Write,
+    v: Write | None,
+    slots: Buffer | None,
+    tables: Tables | None,
 ) -> None:
     """Only Q and K are rotated. Rows of each ``out``, and each ``weight``, are dense."""
     rotation, cos, sin = tables or (Rotation(0), None, None)
@@ -207,15 +212,15 @@ def write_heads(
     assert k.centre is None or k.centre.shape[2] == CENTRES.value
     step = 2 if rotation.interleaved else 1
     launch(
-        heads_kernel, (batch * tokens * sum(blocks),),
+        plan, heads_kernel, (batch * tokens * sum(blocks),),
         *arguments[0], *arguments[1], *arguments[2], k.centre,
-        slots, 0 if slots is None or k.place == "run" else slots.stride(0),
+        slots, 0 if slots is None or k.place == "run" else slots.strides[0],
         cos, broadcast_strides(cos, 4), sin, broadcast_strides(sin, 4), tokens, rotation.eps,
         Q=shapes[0], K=shapes[1], V=shapes[2], Q_BLOCKS=blocks[0], KV_BLOCKS=blocks[1],
         BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
         STEP=step, TABLE_STEP=0 if rotation.compact else step,
         WEIGHT_OFFSET=rotation.weight_offset,
-        QUANT=quant_constant(PACKED_SCHEME if k.packs else QuantScheme("static")),
+        QUANT=quant_constant(CACHE_SCHEME if k.packs else QuantScheme("static")),
         num_warps=4 if k.packs else 2,
-        debug=k.place in ("position", "run"), sanitize_overflow=False, **overlapping(k.x),
+        debug=k.place in ("position", "run"), sanitize_overflow=False,
     )  # fmt: skip

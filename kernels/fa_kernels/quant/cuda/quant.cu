@@ -7,16 +7,16 @@
 // launch, with FINDS_AMAX, which only leaves partial maxima.
 //
 // Constants: Weight, WIDTH, ELEMENTS, THREADS, LANES, REPEATS, ROW_VECTORS, ALIGNED, PRODUCER,
-// HAS_GIVEN, HAS_OTHER, HAS_WEIGHT, WEIGHT_OFFSET, ROUNDS, SCOPE, FINDS_AMAX, and those of
-// quant_steps.cuh.
+// HAS_SCALE_OR_BOUND, HAS_OTHER, HAS_WEIGHT, WEIGHT_OFFSET, ROUNDS, SCOPE, FINDS_AMAX, and those of
+// quant/cuda/steps.cuh.
 
-#include "quant_steps.cuh"
+#include "quant/cuda/steps.cuh"
 
 struct Params {
   const Model* x;
   const Model* other;
   const Weight* weight;
-  const float* given;
+  const float* scale_or_bound;  // the static scale, or else an upper bound on the amax
   Model* total;
   Out* codes;
   float* scales;
@@ -27,7 +27,7 @@ struct Params {
 };
 
 enum Producer { NONE = -1, RMS_NORM, SILU, GELU, GELU_TANH };  // as in PRODUCERS
-enum Scope { GIVEN, GROUP, ROW, APART };
+enum Scope { STATIC, GROUP, ROW, TWO_PASS };
 
 // Zeros for whatever lies outside the tensor.
 template <class T> struct Words {
@@ -209,18 +209,18 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
   if constexpr (FINDS_AMAX) return find_amax(p);
 
   // What the first launch read last is still in the cache.
-  const u32 block = SCOPE == APART ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const float given = HAS_GIVEN ? read_or(p.given, 0, INFINITY) : INFINITY;
+  const u32 block = SCOPE == TWO_PASS ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const float scale_or_bound = HAS_SCALE_OR_BOUND ? read_or(p.scale_or_bound, 0, INFINITY) : INFINITY;
   float amax = 0.0f;
-  const u32 index = SCOPE == APART ? block / p.blocks_a_scale : 0;
-  for (int i = threadIdx.x; SCOPE == APART && i < p.partials_a_scale; i += THREADS) {
+  const u32 index = SCOPE == TWO_PASS ? block / p.blocks_a_scale : 0;
+  for (int i = threadIdx.x; SCOPE == TWO_PASS && i < p.partials_a_scale; i += THREADS) {
     amax = max_nan(amax, p.partials[i64(index) * p.partials_a_scale + i]);
   }
   Share share(p, block);
-  if (SCOPE == APART) amax = across_threads<THREADS>(amax, MaxNan(), 1);
+  if (SCOPE == TWO_PASS) amax = across_threads<THREADS>(amax, MaxNan(), 1);
   if (SCOPE == ROW) amax = across_threads<LANES>(share.amax(), MaxNan(), 1);
-  float scale = SCOPE == GIVEN ? given : dynamic_scale(min_nan(amax, given));
-  if (SCOPE == APART && block % p.blocks_a_scale == 0 && threadIdx.x == 0) p.scales[index] = scale;
+  float scale = SCOPE == STATIC ? scale_or_bound : dynamic_scale(min_nan(amax, scale_or_bound));
+  if (SCOPE == TWO_PASS && block % p.blocks_a_scale == 0 && threadIdx.x == 0) p.scales[index] = scale;
   if (SCOPE == ROW && share.column[0] == 0 && share.exists[0]) p.scales[share.row[0]] = scale;
 
   UNROLL
@@ -228,12 +228,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
     const i64 start = share.row[r] * WIDTH;
     if (SCOPE == GROUP) {
       amax = across_lanes<1, QUANT_GROUP / ELEMENTS>(share.amax(r, r + 1), MaxNan());
-      scale = dynamic_scale(min_nan(amax, given));
+      scale = dynamic_scale(min_nan(amax, scale_or_bound));
       if (share.exists[r] && share.column[r] % QUANT_GROUP == 0) {
         p.scales[(start + share.column[r]) / QUANT_GROUP] = scale;
       }
     }
-    const Scaler<HAS_GIVEN || QUANT_HAS_SCALE_MAX> scaled(scale);
+    const Scaler<HAS_SCALE_OR_BOUND || QUANT_HAS_SCALE_MAX> scaled(scale);
     UNROLL
     for (float& value : share.values[r]) value = scaled(value);
     if (share.exists[r]) store_vector(p.codes + start, share.column[r], share.values[r]);

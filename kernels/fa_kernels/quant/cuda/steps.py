@@ -1,11 +1,10 @@
-"""The host's side of quant_steps.cuh."""
+"""The host's side of steps.cuh."""
 
 from __future__ import annotations
 
 import math
 
 import torch
-from torch import Tensor
 
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.nvrtc import Constants
@@ -32,7 +31,3 @@ def quant_constants(scheme: QuantScheme | None, model_dtype: torch.dtype) -> Con
         "QUANT_SCALE_MAX": float(known.scale_max),
         "QUANT_SCALE_FLOOR": known.scale_floor,
     }
-
-
-def as_float32(scale: Tensor | None) -> Tensor | None:
-    return scale if scale is None or scale.dtype == torch.float32 else scale.float()

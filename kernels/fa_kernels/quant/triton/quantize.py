@@ -10,14 +10,14 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fa_kernels.attention.schedule import ceil_div, power_of_two
-from fa_kernels.common.strides import broadcast_strides
-from fa_kernels.common.triton.pdl import overlapping, wait_for_earlier_kernels
-from fa_kernels.quant.spec import AMAX_PROGRAMS, Producer, QuantInputs, QuantJob, QuantOutputs
+from fa_kernels.common.layout import broadcast_strides, ceil_div, power_of_two
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
+from fa_kernels.quant.spec import AMAX_PROGRAMS, Producer, QuantInputs, QuantOutputs, QuantSpec
 from fa_kernels.quant.triton.steps import dynamic_scale, magnitude_bits, quant_constant, scaled
-from fa_kernels.runtime.replay import launch
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.triton_launch import launch
 
 _BLOCK = 4096
 _PARTIALS = tl.constexpr(AMAX_PROGRAMS)
@@ -87,13 +87,13 @@ def _scale_of(amax_bits, bound, QUANT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["inner", "row_count", "blocks_a_scale", "partials_a_scale"])
 def quant_kernel(
-    x, x_strides, other, other_strides, weight, weight_stride, given, total, codes, scales,
+    x, x_strides, other, other_strides, weight, weight_stride, scale_or_bound, total, codes, scales,
     partials, inner, row_count, blocks_a_scale, partials_a_scale, eps,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PRODUCER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
-    SCOPE: tl.constexpr, GROUP: tl.constexpr, QUANT: tl.constexpr, OVERLAPS: tl.constexpr,
+    SCOPE: tl.constexpr, GROUP: tl.constexpr, QUANT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_earlier_kernels(OVERLAPS)
+    wait_for_earlier_kernels(PDL)
     program = tl.program_id(0)
     if codes is None:
         largest = tl.zeros((ROWS, COLUMNS), tl.int32)
@@ -106,29 +106,29 @@ def quant_kernel(
             largest = tl.maximum(largest, magnitude_bits(values))
         tl.store(partials + program, tl.max(largest))
     else:
-        if SCOPE == "apart":  # what the first launch read last is still in the cache
+        if SCOPE == "two_pass":  # what the first launch read last is still in the cache
             program = tl.num_programs(0) - 1 - program
         values, rows, columns, valid = _produced(
             x, x_strides, other, other_strides, weight, weight_stride, total, inner, row_count,
             program, eps, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
         )  # fmt: skip
-        if SCOPE == "given":
-            values = scaled(values, tl.load(given).to(tl.float32), QUANT)
-        elif SCOPE == "apart":
+        if SCOPE == "static":
+            values = scaled(values, tl.load(scale_or_bound).to(tl.float32), QUANT)
+        elif SCOPE == "two_pass":
             parts, index = tl.arange(0, _PARTIALS), program // blocks_a_scale
             parts = tl.load(
                 partials + index * partials_a_scale + parts, parts < partials_a_scale, 0
             )
-            scale = _scale_of(tl.max(parts, 0), given, QUANT)
+            scale = _scale_of(tl.max(parts, 0), scale_or_bound, QUANT)
             tl.store(scales + index, scale, mask=program % blocks_a_scale == 0)
             values = scaled(values, scale, QUANT)
         elif SCOPE == "row":
-            scale = _scale_of(tl.max(magnitude_bits(values), 1), given, QUANT)[:, None]
+            scale = _scale_of(tl.max(magnitude_bits(values), 1), scale_or_bound, QUANT)[:, None]
             tl.store(scales + rows, scale, mask=rows < row_count)
             values = scaled(values, scale, QUANT)
         else:
             grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
-            scale = _scale_of(tl.max(magnitude_bits(grouped), 2), given, QUANT)
+            scale = _scale_of(tl.max(magnitude_bits(grouped), 2), scale_or_bound, QUANT)
             first = program % ((WIDTH + COLUMNS - 1) // COLUMNS) * (COLUMNS // GROUP)
             groups = first + tl.arange(0, COLUMNS // GROUP)[None, :]
             exists = (rows < row_count) & (groups < WIDTH // GROUP)
@@ -137,46 +137,46 @@ def quant_kernel(
         tl.store(codes + rows * WIDTH + columns, values.to(codes.dtype.element_ty), mask=valid)
 
 
-def _block_shape(job: QuantJob) -> tuple[int, int]:
-    columns = power_of_two(job.width)
-    if job.scope == "apart" and job.scale_count > 1:
+def _block_shape(spec: QuantSpec) -> tuple[int, int]:
+    columns = power_of_two(spec.width)
+    if spec.scope == "two_pass" and spec.scale_count > 1:
         return 1, _BLOCK
-    if not job.holds_rows:
-        even = job.width & -job.width  # the largest power of two that divides it
+    if not spec.holds_rows:
+        even = spec.width & -spec.width  # the largest power of two that divides it
         columns = min(even if even >= 64 else columns, _BLOCK)
     return max(1, _BLOCK // columns), columns
 
 
-def _strides(x: Tensor | None) -> tuple[int, ...]:
+def _strides(x: Buffer | None) -> tuple[int, ...]:
     """A single row's stride is made up, so that it is no kernel variant of its own."""
-    if x is not None and x.dim() == 2 and len(x) == 1:
-        return x.shape[1], x.stride(1)
+    if x is not None and len(x.shape) == 2 and x.shape[0] == 1:
+        return x.shape[1], x.strides[1]
     return broadcast_strides(x, 4)
 
 
-def quantize_into(job: QuantJob, outputs: QuantOutputs, inputs: QuantInputs) -> None:
-    x, given, other, weight = inputs
-    rows, columns = _block_shape(job)
-    blocks = ceil_div(job.rows, rows) * ceil_div(job.width, columns)
-    blocks_a_scale = blocks // job.scale_count if job.scope == "apart" else blocks
+def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantInputs) -> None:
+    x, scale_or_bound, other, weight = inputs
+    rows, columns = _block_shape(spec)
+    blocks = ceil_div(spec.rows, rows) * ceil_div(spec.width, columns)
+    blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
     partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
-    producer = job.producer or Producer("", rounds=False)
+    producer = spec.producer or Producer("", rounds=False)
 
-    def run(programs: int, *results: Tensor | None) -> None:
+    def run(programs: int, *results: Buffer | None) -> None:
         launch(
-            quant_kernel, (programs,),
-            x, _strides(x), other, _strides(other), weight, broadcast_strides(weight, 1)[0], given,
-            *results, x.shape[1], job.rows, blocks_a_scale, partials_a_scale, producer.eps,
-            WIDTH=job.width, CHUNK=0 if x.dim() == 2 else x.shape[3], ROWS=rows, COLUMNS=columns,
+            plan, quant_kernel, (programs,),
+            x, _strides(x), other, _strides(other), weight, broadcast_strides(weight, 1)[0],
+            scale_or_bound, *results, x.shape[1], spec.rows, blocks_a_scale, partials_a_scale,
+            producer.eps, WIDTH=spec.width, CHUNK=0 if len(x.shape) == 2 else x.shape[3],
+            ROWS=rows, COLUMNS=columns,
             PRODUCER=producer.kind or None, WEIGHT_OFFSET=producer.weight_offset,
-            ROUNDS=producer.rounds, SCOPE=job.scope, GROUP=job.scheme.group_size,
-            QUANT=quant_constant(job.scheme), num_warps=min(rows * columns // 1024, 16),
-            **overlapping(x),
+            ROUNDS=producer.rounds, SCOPE=spec.scope, GROUP=spec.scheme.group_size,
+            QUANT=quant_constant(spec.scheme), num_warps=min(rows * columns // 1024, 16),
         )  # fmt: skip
 
     partials = None
-    if job.scope == "apart":
-        partials = x.new_empty(job.scale_count * partials_a_scale, dtype=torch.int32)
-        run(len(partials), None, None, None, partials)
-    scales = None if job.scope == "given" else outputs.scales
+    if spec.scope == "two_pass":
+        partials = plan.empty([spec.scale_count * partials_a_scale], dtype=torch.int32)
+        run(partials.numel(), None, None, None, partials)
+    scales = None if spec.scope == "static" else outputs.scales
     run(blocks, outputs.total, outputs.codes, scales, partials)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fa_kernels.quant.scheme import QuantScheme
 
+FLOAT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _LARGEST = torch.finfo(torch.float32).max
 _FP32_MAX = tl.constexpr(_LARGEST)
 _BF16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)
@@ -58,6 +59,11 @@ def quant_constant(scheme: QuantScheme | None) -> Quant | None:
 def magnitude_bits(x):
     """The bits of ``abs(x)``. They order like the values, with NaN on top, as amax needs."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def finite_or_zero(x):
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
 
 
 @triton.jit

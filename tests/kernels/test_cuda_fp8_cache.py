@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from fa_kernels.kv_cache import fp8_cache as packed
+from fa_kernels.kv_cache.fp8_cache import centre_of
+from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.kv_cache.reference.fp8_cache import pack
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
@@ -22,9 +23,9 @@ def packed_case(batch, heads, kv_heads, length, dim, visible=None):
     k, v = k + 1, v * 2.0 ** torch.randint(-20, 12, (*v.shape[:3], 1), device="cuda")
     k[:, :, : length // 3] -= 1  # so that the keys choose different centres
     k[:, :, -length // 3 :] += 0.5
-    centre = packed.centre_of(k)
+    centre = centre_of(k)
     (k, k_scale), (v, v_scale) = pack(k, centre), pack(v, None)
-    real = [packed.UNPACK(*x, torch.float32) for x in ((k, k_scale, centre), (v, v_scale, None))]
+    real = [UNPACK(*x, torch.float32) for x in ((k, k_scale, centre), (v, v_scale, None))]
     for x, garbage in ((k, 0x7F), (v, 0x7F), (k_scale, math.nan), (v_scale, math.nan)):
         if visible is not None:
             x.masked_fill_(~visible.mT, garbage)
@@ -71,7 +72,7 @@ def test_hidden_keys(by):
 @pytest.mark.parametrize("scheme", ["token", "group group_size=32"])
 def test_fused_quant_equals_a_separate_one(scheme, batch):
     inputs, options, _ = packed_case(batch, 4, 2, 600, 64)
-    codes, scales = routes.run("cuda", *inputs, quant=scheme, **options)
+    codes, scales, _ = routes.run("cuda", *inputs, quant=scheme, **options)
     plain = routes.run("cuda", *inputs, **options).out.transpose(1, 2).flatten(2)
     expected, expected_scales = quantize(plain, QuantScheme.parse(scheme), None)
     assert torch.equal(scales, expected_scales)

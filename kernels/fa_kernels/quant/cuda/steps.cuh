@@ -1,4 +1,4 @@
-// The steps of FP8 quantization, as in triton/quant_steps.py, and with the same results.
+// The steps of FP8 quantization, as in quant/triton/steps.py, and with the same results.
 // Constants: those of `quant_constants`.
 #pragma once
 
@@ -31,11 +31,11 @@ template <bool MAY_CLIP> struct Scaler {
 
 // Scales attention's output in place, and returns the scale. A dynamic one spans these values in
 // LANES neighbouring lanes. Rounding to the model dtype first gives the unfused ops' codes.
-template <int LANES, int N> INLINE float quantize_output(float (&values)[N], float given) {
+template <int LANES, int N> INLINE float quantize_output(float (&values)[N], float static_scale) {
   float amax = 0.0f;
   UNROLL
   for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
-  const float scale = QUANT_STATIC ? given : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
+  const float scale = QUANT_STATIC ? static_scale : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
   const Scaler<QUANT_STATIC || QUANT_HAS_SCALE_MAX> scaled(scale);
   UNROLL
   for (float& x : values) x = scaled(x);

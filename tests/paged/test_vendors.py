@@ -1,11 +1,10 @@
-"""The backends over other people's kernels, as far as they can be checked without a GPU.
+"""The backends over vendors' kernels, as far as they can be checked without a GPU.
 
 `test_attention.py` runs XQA and cuDNN for real. Here a stand-in takes FlashInfer's place: it
 accepts only what the installed FlashInfer's functions accept, and trusts its inputs as they do.
 """
 
 import ast
-import dataclasses
 import importlib.util
 import sys
 import types
@@ -15,12 +14,12 @@ import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention.backends import backend_for
 from fa_kernels.attention.paged_op import describe_paged, eager_route
-from fa_kernels.attention.spec import PagedInputs
-from fa_kernels.attention.vendor import paged as library
+from fa_kernels.attention.selection import backend_for
+from fa_kernels.attention.spec import PagedInputs, Queries
+from fa_kernels.attention.vendor.paged import unusable_package
 from fa_kernels.runtime.target import NAMED_TARGETS
-from support import numerics, paging, programs
+from support import numerics, paging, planning, programs, routes
 from support.compiling import DEVICE, explain_on_cpu
 from support.paging import E4M3, paged, running_count
 
@@ -60,9 +59,9 @@ def flashinfer_calls(monkeypatch):
 
         functions = types.SimpleNamespace(**{name: stand_in})
         monkeypatch.setitem(sys.modules, f"flashinfer.{module}", functions)
-    library.missing_package.cache_clear()
+    unusable_package.cache_clear()
     yield calls
-    library.missing_package.cache_clear()
+    unusable_package.cache_clear()
 
 
 def run_trtllm(target, counts):
@@ -78,7 +77,7 @@ def run_trtllm(target, counts):
     )
     route = eager_route(describe_paged(inputs, NAMED_TARGETS[target], None, 300, None), "trtllm")
     assert route.backend == "trtllm"
-    out = backend_for("trtllm", route.call).run_paged(route.call, inputs).out
+    out = planning.run(backend_for("trtllm", route.spec).plan, route.spec, inputs, None)[0]
     real = [(k * scales[0][:, None], v * scales[1][:, None]) for k, v in sequences]
     return out, paging.exact(q, real, counts, 300, sinks=sinks)
 
@@ -126,8 +125,8 @@ def decode_call(dtype=torch.float16, **changes):
     inputs = PagedInputs(
         torch.zeros(1, 4, 64).half(), *paged([torch.zeros(2, 9, 2, 64)], 16, dtype)
     )
-    call = describe_paged(inputs, NAMED_TARGETS["sm90"], None, None, None)
-    return dataclasses.replace(call, **changes)
+    call = describe_paged(inputs, NAMED_TARGETS["sm90"])
+    return routes.changed(call, **changes)
 
 
 @pytest.mark.parametrize(
@@ -147,9 +146,9 @@ def test_a_missing_or_broken_package(backend, module, source, reason, tmp_path, 
         del sys.modules[module]
         (tmp_path / f"{module}.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
-    library.missing_package.cache_clear()
+    unusable_package.cache_clear()
     route = eager_route(decode_call(), backend)
-    library.missing_package.cache_clear()
+    unusable_package.cache_clear()
     assert route.backend == "triton"
     assert reason in route.fallbacks[0]
 
@@ -157,7 +156,7 @@ def test_a_missing_or_broken_package(backend, module, source, reason, tmp_path, 
 @pytest.mark.parametrize(
     ("backend", "changes", "reason"),
     [
-        ("trtllm", {"q_len": None}, "XQA takes one query a sequence"),
+        ("trtllm", {"queries": Queries("ragged", 1)}, "XQA takes one query a sequence"),
         ("trtllm", {"target": NAMED_TARGETS["sm89"]}, "no TRTLLM kernel for sm89"),
         ("trtllm", {"batch": 65536}, "at most 65535"),
         ("cudnn", {"dtype": E4M3}, "reads no FP8 cache"),

@@ -1,4 +1,4 @@
-// Decode over the dense cache of packed.py: where decode.cuh finds its keys.
+// Decode over the FP8 cache of kv_cache/fp8_cache.py. It tells decode.cuh where the keys are.
 //
 // Constants: SUMMARY_KEYS, and those of decode.cuh.
 
@@ -11,13 +11,13 @@ struct Params {
   const float* centres;
   const int* bounds;
   const int* summary;  // of a mask, in the format of reference/mask.py
-  const u8* seen;
+  const u8* key_mask;
   const float* static_scale;
   float* partial_sums;  // null if there is one split
   float* partial_stats;
   Out* out;
   float* out_scales;
-  i64 q_strides[2], centre_strides[3], bounds_strides[2], summary_stride, seen_stride;
+  i64 q_strides[2], centre_strides[3], bounds_strides[2], summary_stride, key_mask_stride;
   int kv_len, end, splits;
   float scale, softcap;
 };
@@ -42,7 +42,7 @@ using Lookup = u32;  // whether the mask shows this lane's key
 
 INLINE Lookup look_up(const Params& p, int sequence, int key, int end) {
   key += threadIdx.x % 16;
-  return key >= end ? 0 : p.seen ? __ldg(p.seen + sequence * p.seen_stride + key) : 1;
+  return key >= end ? 0 : p.key_mask ? __ldg(p.key_mask + sequence * p.key_mask_stride + key) : 1;
 }
 
 struct Chunk {
@@ -74,10 +74,10 @@ enum ByHead { Q_SCALE, K_SCALE, V_SCALE, SINK };
 
 INLINE float by_head(const Params&, ByHead, int, float absent) { return absent; }
 
-constexpr bool PACKED = true;
-#include "decode.cuh"
+constexpr bool FP8_CACHE = true;
+#include "attention/cuda/decode.cuh"
 
-extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void packed_decode_kernel(
+extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void fp8_cache_decode_kernel(
     const __grid_constant__ Params p) {
   decode(p);
 }

@@ -8,7 +8,7 @@ from fa_kernels.kv_cache.reference import write as reference
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.kv_cache.triton import fp8_cache as packing
 from fa_kernels.kv_cache.triton import write as heads
-from support import numerics
+from support import numerics, planning
 from support.compiling import DEVICE
 from support.programs import E4M3
 
@@ -31,11 +31,11 @@ def test_against_reference(rotation, place):
     slots = slots[0] if place == "run" else slots
     scale = torch.rand(3, device=DEVICE) + 0.1 if place == "slot" else None
     results = []
-    for module in (heads, reference):
+    for write_heads in (planning.on_tensors(heads.write_heads), reference.write_heads):
         q, k, v = qkv.split([9, 3, 3], 1)
         caches = torch.ones(2, 2, 3, 3 if place == "same" else 9, 80, device=DEVICE)
         out, caches = torch.zeros_like(q), caches.to(E4M3 if place == "slot" else q.dtype)
-        module.write_heads(
+        write_heads(
             Write(q, out, "same", weight=weights[0]),
             Write(k, caches[0], place, scale, weights[1]),
             Write(v, caches[1], place, scale),
@@ -59,17 +59,18 @@ def test_packing_against_reference(dim, rotation, start, tokens):
     place, slots = ("same", None) if start is None else ("run", torch.tensor(start, device=DEVICE))
     old_centre, results = torch.rand(2, 3, 3, dim, device=DEVICE) * 2, []
     old_centre[1, :, 1:] = 0
-    for writer, reader in ((heads, packing), (reference, reference_packing)):
+    by_triton = map(planning.on_tensors, (heads.write_heads, packing.unpack))
+    for write_heads, unpack in (by_triton, (reference.write_heads, reference_packing.unpack_into)):
         codes = torch.zeros(2, 2, 3, 9, dim, device=DEVICE, dtype=torch.uint8)
         scales, centre = torch.zeros_like(codes[..., :1]).bfloat16(), old_centre.clone()
         stored = Write(k, codes[0], place, scales[0], centre=centre)
-        writer.write_heads(None, stored, Write(v, codes[1], place, scales[1]), slots, tables)
+        write_heads(None, stored, Write(v, codes[1], place, scales[1]), slots, tables)
         in_use = {(0, 1): [1, 1], (4, 1): [3, 2]}.get((start, tokens), [3, 1])
         assert centre[:, 0].any(2).sum(1).tolist() == in_use
         assert torch.equal(centre[:, :, 0], old_centre[:, :, 0]) == ((start, tokens) != (0, 1))
         unpacked = torch.empty(codes.shape, device=DEVICE)
-        reader.unpack_into(unpacked[0], codes[0], scales[0], centre)
-        reader.unpack_into(unpacked[1], codes[1], scales[1], None)
+        unpack(unpacked[0], codes[0], scales[0], centre)
+        unpack(unpacked[1], codes[1], scales[1], None)
         results.append((*unpacked, centre))
     for ours, expected in zip(*results, strict=True):
         assert numerics.relative_error(ours, expected) < 0.005
