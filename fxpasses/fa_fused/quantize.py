@@ -55,7 +55,7 @@ def quantize_fp8(
 
     name = "scale_ub" if scale is None else "scale"
     number = checked_scale(name, scale_ub if scale is None else scale, 1, x.device)
-    rows = x.detach().reshape(math.prod(x.shape[:-1]), width)
+    rows = (x.detach() if x.requires_grad else x).reshape(math.prod(x.shape[:-1]), width)
     codes, scales, _ = QUANTIZE(rows, number, None, None, scheme=" ".join(words), backend=backend)
     if scale is not None:
         scales = number

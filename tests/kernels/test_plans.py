@@ -165,7 +165,7 @@ def test_the_public_routes_give_the_same_bits(q_len, query_dtype, monkeypatch):
     monkeypatch.setattr(triton_launch, "KNOWS_LAUNCHER", False)
     monkeypatch.setattr(triton_launch.TritonLaunch, "_direct", None)
     monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
-    out, scales, _, _ = routes.run("triton", *inputs, quant="token", **options)
+    out, scales, _ = routes.run("triton", *inputs, quant="token", **options)
     assert torch.equal(out.float(), expected.out.float()) and torch.equal(scales, expected.scales)
 
 

@@ -198,3 +198,12 @@ class TestOnGpu:
         with ThreadPoolExecutor(1) as thread:
             codes, _ = thread.submit(fa_fused.quantize_fp8, x, backend=backend).result()
         assert (codes.float() == 448).all()
+
+
+@kernels
+def test_a_gate_with_other_strides_than_its_input(backend):
+    x, wide = (torch.randn(5, width, device=DEVICE).bfloat16() for width in (96, 192))
+    for pair in ((x, wide[:, :96]), (wide[:, :96], x)):
+        arguments = pair[0], "group group_size=48", None, Producer("silu"), pair[1]
+        ours, expected = run(backend, *arguments), run("reference", *arguments)
+        torch.testing.assert_close(ours.scales, expected.scales, rtol=0.01, atol=0)

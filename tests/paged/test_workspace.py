@@ -2,13 +2,14 @@
 
 import dataclasses
 import gc
+import random
 from unittest import mock
 
 import pytest
 import torch
 
 import fa_fused
-from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.paged_op import describe_paged, eager_route
 from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.attention.spec import PagedInputs
 from fa_kernels.quant.scheme import QuantScheme
@@ -77,6 +78,31 @@ def test_gathered_keys_take_about_the_size_of_q_however_long_the_cache(batch):
     short, long = (allocated(batch, n, 4096, backend="cuda") for n in (4096, 1 << 20))
     most = bound(max_batch=batch, max_length=4096, max_tokens=4096, backend="cuda")
     assert q_bytes < short == long <= most < 1.01 * q_bytes
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bound_covers_the_plan_of_any_call_within_its_limits(seed):
+    pick = random.Random(seed).choice
+    heads, kv_heads, dim = *pick([(32, 8), (4, 4), (1, 1), (64, 4)]), pick([64, 80, 128, 256])
+    dtype, page, window = pick([E4M3, E4M3, torch.float16]), pick([1, 16]), pick([None, 5000])
+    limits = {"max_batch": pick([1, 40]), "max_tokens": pick([3, 4500]), "max_length": 40000}
+    layer = {"page_size": page, "window": window, "cache_dtype": dtype, "target": "sm90"}
+    most = fa_fused.workspace_bytes(heads, kv_heads, dim, **limits, **layer, quantized_output=True)
+    cache = torch.empty(1, kv_heads, page, dim, dtype=dtype, device="meta")
+    for _ in range(100):
+        batch, tokens, length = (pick([n, pick(range(1, n + 1))]) for n in limits.values())
+        tables = cache.new_empty(batch, -(-length // page), dtype=torch.int32)
+        edges = pick([None, tables.new_empty(batch + 1)])
+        q = cache.new_empty(batch if edges is None else tokens, heads, dim, dtype=torch.float16)
+        inputs = PagedInputs(q, cache, cache, tables, tables[:, 0], edges)
+        quant = QuantScheme(pick(["token", "tensor"]))
+        route = eager_route(
+            describe_paged(inputs, NAMED_TARGETS["sm90"], None, window, None, quant), "auto"
+        )
+        plan, _ = planning.plan_of(
+            BACKENDS[route.backend].plan, route.spec, inputs, None, target=route.spec.target
+        )
+        assert plan.scratch_bytes <= most
 
 
 @pytest.mark.gpu

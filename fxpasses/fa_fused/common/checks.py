@@ -21,8 +21,12 @@ Scale = Tensor | float | None
 
 
 def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
-    pairs = zip(shape, tensor.shape, strict=False)
-    return tensor.dim() == len(shape) and all(want is None or want == got for want, got in pairs)
+    if tensor.dim() != len(shape):
+        return False
+    for wanted, size in zip(shape, tensor.shape, strict=False):
+        if wanted is not None and wanted != size:
+            return False
+    return True
 
 
 def check_tensor(

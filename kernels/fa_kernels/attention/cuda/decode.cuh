@@ -315,7 +315,8 @@ INLINE void decode(const Params& p) {
         }
         if (SOFTCAP) logit = soft_capped(logit, p.softcap);
         logit = live[i / 4][i % 4 / 2] ? logit : -INFINITY;
-        highest[i % 2] = fmaxf(highest[i % 2], FP8_CACHE ? logit + headroom[i / 4][i % 4 / 2] : logit);
+        highest[i % 2] =
+            fmaxf(highest[i % 2], FP8_CACHE ? logit + headroom[i / 4][i % 4 / 2] : logit);
       }
       if (__any_sync(ALL_LANES, highest[0] > top[o][0] || highest[1] > top[o][1])) {
         UNROLL

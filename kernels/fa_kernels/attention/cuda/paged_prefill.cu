@@ -79,7 +79,8 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   const auto scale_at = [&](int row) {
     return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr;
   };
-  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query, scale_at);
+  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query,
+                                       scale_at);
   fence_for_mma();
   stream.items.written(n);
 }

@@ -176,7 +176,8 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
           UNROLL
           for (int word = 0; word < KEYS / 32; word++) {
             const int key = min(tile * KEYS + 32 * word + lane, p.kv_len - 1);
-            const u32 bits = __ballot_sync(ALL_LANES, !p.key_mask[place.batch * p.key_mask_stride + key]);
+            const u32 bits =
+                __ballot_sync(ALL_LANES, !p.key_mask[place.batch * p.key_mask_stride + key]);
             if (lane == word) hidden = bits;
           }
         }

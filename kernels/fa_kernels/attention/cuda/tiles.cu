@@ -9,8 +9,8 @@
 // Constants: Model, KV_HEADS, DIM, V_DIM, V_PADDED, CENTRES, HAS_GROUPS, SCALES_MASKED_KEYS,
 // MOST_CHUNKS, FINDS_STATISTICS, and those of hadamard.cuh.
 
-#include "common/cuda/hopper.cuh"
 #include "common/cuda/hadamard.cuh"
+#include "common/cuda/hopper.cuh"
 
 struct Params {
   const Model* k;

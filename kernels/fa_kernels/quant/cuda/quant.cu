@@ -210,7 +210,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
 
   // What the first launch read last is still in the cache.
   const u32 block = SCOPE == TWO_PASS ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const float scale_or_bound = HAS_SCALE_OR_BOUND ? read_or(p.scale_or_bound, 0, INFINITY) : INFINITY;
+  const float scale_or_bound =
+      HAS_SCALE_OR_BOUND ? read_or(p.scale_or_bound, 0, INFINITY) : INFINITY;
   float amax = 0.0f;
   const u32 index = SCOPE == TWO_PASS ? block / p.blocks_a_scale : 0;
   for (int i = threadIdx.x; SCOPE == TWO_PASS && i < p.partials_a_scale; i += THREADS) {
@@ -220,7 +221,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
   if (SCOPE == TWO_PASS) amax = across_threads<THREADS>(amax, MaxNan(), 1);
   if (SCOPE == ROW) amax = across_threads<LANES>(share.amax(), MaxNan(), 1);
   float scale = SCOPE == STATIC ? scale_or_bound : dynamic_scale(min_nan(amax, scale_or_bound));
-  if (SCOPE == TWO_PASS && block % p.blocks_a_scale == 0 && threadIdx.x == 0) p.scales[index] = scale;
+  if (SCOPE == TWO_PASS && block % p.blocks_a_scale == 0 && threadIdx.x == 0)
+    p.scales[index] = scale;
   if (SCOPE == ROW && share.column[0] == 0 && share.exists[0]) p.scales[share.row[0]] = scale;
 
   UNROLL

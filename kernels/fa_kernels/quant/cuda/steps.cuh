@@ -35,7 +35,8 @@ template <int LANES, int N> INLINE float quantize_output(float (&values)[N], flo
   float amax = 0.0f;
   UNROLL
   for (float& x : values) amax = max_nan(amax, fabsf(x = rounded_to<Model>(x)));
-  const float scale = QUANT_STATIC ? static_scale : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
+  const float scale =
+      QUANT_STATIC ? static_scale : dynamic_scale(across_lanes<1, LANES>(amax, MaxNan()));
   const Scaler<QUANT_STATIC || QUANT_HAS_SCALE_MAX> scaled(scale);
   UNROLL
   for (float& x : values) x = scaled(x);
