@@ -39,11 +39,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_inference(monkeypatch):
-    from fa_kernels.runtime import execute, log
+    from fa_kernels.runtime import builds, execute, log
 
     for name in [name for name in os.environ if name.startswith("FA_FUSED_")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(log, "_logged", set())
+    monkeypatch.setattr(builds, "_is_warm", False)
     execute.plan_cache.cache_clear()
     torch.compiler.reset()
     torch.manual_seed(0)

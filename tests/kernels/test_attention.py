@@ -145,9 +145,7 @@ def test_long_prefill(dim, precision):
 def test_torch_kernels(heads_first, quant):
     backend = "cudnn" if torch.cuda.get_device_capability()[0] in (9, 10) else "flash"
     inputs = random_qkv(2, 8, 2, 300, 400, 64)
-    out, scales, _ = routes.run(
-        backend, *inputs, heads_first and not quant, causal=True, quant=quant
-    )
+    out, scales, _ = routes.run(backend, *inputs, heads_first=heads_first, causal=True, quant=quant)
     assert out.is_contiguous() == (heads_first and not quant)
     out = out.transpose(1, 2).flatten(2)
     exact = numerics.exact_attention(*inputs, causal=True).transpose(1, 2).flatten(2)

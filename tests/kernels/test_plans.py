@@ -113,6 +113,16 @@ def test_the_callers_own_output_is_filled(backend, q_len, quant):
         attend(out[:1])
 
 
+def test_the_callers_own_output_over_a_paged_cache():
+    sequences = [torch.randn(2, n, 1, 64).half().float().unbind() for n in (300, 5)]
+    q = torch.randn(2, 2, 64).to(DEVICE, torch.float16)
+    inputs = PagedInputs(q, *paging.paged(sequences, dtype=q.dtype), out=q * math.nan)
+    spec = describe_paged(inputs, NAMED_TARGETS["sm90"])
+    assert planning.run(BACKENDS["triton"].plan, spec, inputs, None)[0] is inputs.out
+    exact = paging.exact(q, sequences, [1, 1])
+    assert numerics.relative_error(inputs.out, exact) < numerics.MODEL_DTYPE
+
+
 @pytest.mark.parametrize("query_dtype", [None, E4M3])
 def test_the_references_log_sum_exp_is_that_of_the_true_logits(query_dtype):
     q, k, v = random_qkv(kv_heads=2, dim=64)

@@ -26,7 +26,6 @@ from support.paging import E4M3, running_count
 
 @pytest.fixture(autouse=True)
 def _cold(monkeypatch):
-    monkeypatch.setattr(builds, "_is_warm", False)
     monkeypatch.setattr(builds, "_built", set())
 
 
