@@ -80,6 +80,14 @@ def test_gathered_keys_take_about_the_size_of_q_however_long_the_cache(batch):
     assert q_bytes < short == long <= most < 1.01 * q_bytes
 
 
+@pytest.mark.parametrize("dtype", [E4M3, torch.float16, torch.bfloat16])
+def test_the_bound_covers_a_vendors_copies_of_ragged_queries(dtype):
+    limits = {"max_batch": 1, "max_length": 64, "max_tokens": 8192, "cache_dtype": dtype}
+    most = fa_fused.workspace_bytes(*SHAPE, **limits, backend="trtllm", target="sm100")
+    query_and_result = 8192 * 32 * 128 * (dtype.itemsize + 2)
+    assert most >= (256 << 20) + query_and_result
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_bound_covers_the_plan_of_any_call_within_its_limits(seed):
     pick = random.Random(seed).choice

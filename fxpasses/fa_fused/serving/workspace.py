@@ -56,8 +56,9 @@ def workspace_bytes(
         raise ValueError(f"the {backend} backend has no bounded workspace over a paged cache")
     gpu = NAMED_TARGETS[target] if target else current_target()
     capacity = ceil_div(max_length, page_size) * page_size
+    dtype = cache_dtype if cache_dtype.itemsize == 2 else torch.float16  # the query's
     decode = AttentionSpec(
-        gpu or NAMED_TARGETS["sm90"], torch.float16, torch.float16, 1, heads, kv_heads,
+        gpu or NAMED_TARGETS["sm90"], dtype, dtype, 1, heads, kv_heads,
         head_dim, head_dim, 1.0, Queries("dense", 1), KV("paged", cache_dtype, capacity, page_size),
         Mask(window=window),
     )  # fmt: skip
@@ -88,7 +89,9 @@ def _routes(spec: AttentionSpec, backend: str) -> Iterator[tuple[str, AttentionS
     What is installed here does not count, as the answer may be for another machine.
     """
     yield "triton", spec
-    for name in {backend, *auto_order(spec)} - {"auto", "triton"} if backend != "triton" else ():
+    if backend == "triton":
+        return
+    for name in {backend, *auto_order(spec)} - {"auto", "triton"}:
         for each in (dataclasses.replace(spec, query_dtype=torch.float8_e4m3fn), spec):
             if backend_for(name, each).beyond_kernels(each) is None:
                 yield name, each
