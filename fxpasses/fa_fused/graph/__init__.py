@@ -1,1 +1,1 @@
-"""Tools for reading and writing FX graphs, with no knowledge of attention."""
+"""Tools for reading and writing FX graphs, and the marker ops that the matchers look for."""

@@ -36,7 +36,7 @@ class Backend(abc.ABC):
         return None
 
     def unprofitable(self, spec: AttentionSpec) -> str | None:
-        """Whether a supported call is measured to be worth running here."""
+        """Why a supported call is measured not to be worth running here."""
         return None
 
     @abc.abstractmethod
@@ -48,7 +48,7 @@ class Backend(abc.ABC):
     # The rest is for paged calls. By default it describes the Triton kernel.
 
     def largest_schedule(self, spec: AttentionSpec) -> Schedule:
-        """It takes as much scratch memory as this call, or the same with narrower tables."""
+        """The one with the most scratch memory, for this call or the same with narrower tables."""
         return split_schedule(spec)
 
     def tilings(self, spec: AttentionSpec) -> list[Tiling]:

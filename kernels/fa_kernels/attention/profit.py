@@ -13,7 +13,7 @@ TOO_SHORT = "the sequence is too short to repay quantizing Q, K and V"
 class Overheads(NamedTuple):
     """What an 8-bit route costs, as the count of (query, key) pairs whose gain repays it.
 
-    These are fitted to `benchmarks/routes.py` on an H200, so that no case there loses.
+    These are fitted to `benchmarks/routes.py` on an H200.
     """
 
     key: int

@@ -58,7 +58,7 @@ class Mask(NamedTuple):
 
 class Epilogue(NamedTuple):
     quant: QuantScheme | None = None
-    heads_first: bool = False  # in the memory of a dense output; FP8 codes never are
+    heads_first: bool = False  # the memory order of a dense 16-bit output; FP8 is by token
     returns_lse: bool = False
 
 
@@ -151,7 +151,7 @@ class AttentionSpec:
         return min(self.mask.window or self.kv.length, self.kv.length)
 
     def beyond_limits(self) -> str | None:
-        """Of the GPU kernels. A symbolic size passes here, and is checked when it is known."""
+        """Why the call is too large for the GPU kernels. A symbolic size is checked once known."""
         q_len = 1 if self.is_ragged else self.queries.length or 1
         if max(self.kv.length or 0, q_len) > MOST_KEYS:
             return f"the kernels take at most {MOST_KEYS} tokens a sequence"

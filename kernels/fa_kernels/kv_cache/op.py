@@ -138,7 +138,7 @@ _FP8_CACHE = (
     "Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!) k_scale, Tensor(d!) v_scale,"
     " Tensor(e!) centre"
 )
-# To a "run", or without ``slots`` to the "same" place.
+# Writes tokens to an FP8 cache from position ``slots`` on, or without ``slots`` from its start.
 PACK_INTO = define(
     f"pack_into(Tensor k, {_FP8_CACHE}, Tensor? slots) -> ()", planned(_pack), _no_result
 )

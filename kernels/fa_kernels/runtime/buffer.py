@@ -14,7 +14,7 @@ Operand = Any  # a Buffer while a call is planned, and a Tensor when a step runs
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Buffer:
-    """Its methods are those of a tensor, so that helpers, and Triton's compiler, take either."""
+    """Its methods are named as a tensor's, so that helpers and Triton's compiler take either."""
 
     slot: int
     shape: tuple[int, ...]

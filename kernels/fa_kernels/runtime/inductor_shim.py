@@ -1,6 +1,6 @@
 """The private shortcuts by which Inductor's own code allocates and launches.
 
-They halve the host's time for a call. Where a torch lacks one, the public route takes its place.
+They save the host time on every call. Where a torch lacks one, the public route takes its place.
 """
 
 from __future__ import annotations

@@ -62,7 +62,8 @@ class Plan:
     ) -> None:
         self.target, self.strict = target, strict
         self.steps: list[tuple[Step, builds.Choice | None]] = []
-        self.choice: builds.Choice | None = None  # that answers for what is added, built or run
+        # The backend that is blamed if the step now being added, built or run fails.
+        self.choice: builds.Choice | None = None
         self._first_slot = len(arguments)
         self._buffers: list[Buffer] = []
         self._made_by_steps: set[int] = set()
@@ -106,7 +107,10 @@ class Plan:
     def call(
         self, function: Callable[..., Any], *args: Any, result: Any = None, scratch: int = 0
     ) -> None:
-        """What it returns becomes the buffer ``result``. It allocates ``scratch`` bytes more."""
+        """The tensor that ``function`` returns becomes the buffer ``result``.
+
+        ``scratch`` is the most that it allocates besides, in bytes.
+        """
         self.add(Call(function, args, result))
         self._reserved_bytes += scratch
         if result is not None:

@@ -43,7 +43,7 @@ NAMED_TARGETS = {
 
 
 def current_target() -> Target | None:
-    """`target_of` would remember the GPU that was current when it was first asked."""
+    """Names the device's index, as `target_of` would cache its answer for a plain "cuda"."""
     is_there = torch.cuda.is_available()
     return target_of(torch.device("cuda", torch.cuda.current_device())) if is_there else None
 

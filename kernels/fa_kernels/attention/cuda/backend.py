@@ -65,7 +65,7 @@ class CudaBackend(Backend):
             yield from super().warm_ups(largest)
             return
         most = self.largest_schedule(largest)
-        for tokens in (1, 2):  # as in the base class
+        for tokens in (1, 2):  # a per-tensor scale over one token takes another kernel
             small = largest.resized(tokens, tokens, largest.kv.page_size)
             yield small, most._replace(gathered_tiles=min(most.gathered_tiles, 1))
 

@@ -14,7 +14,7 @@ from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.nvrtc import Constants
 from fa_kernels.runtime.plan import Plan
 
-QUANT_GROUPS = (0, 8, 16, 32, 64, 128, 256)
+QUANT_GROUPS = (0, 8, 16, 32, 64, 128, 256)  # that the kernel can finish; 0 is a static scale
 _PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
 
 
@@ -29,7 +29,7 @@ def launch_decode(
 ) -> Outputs:
     tiling, splits = schedule[:2]
     constants = {
-        # Unused when the keys are split, but then one binary serves both cases.
+        # The quant is compiled in even if the keys are split, so that one binary serves both cases.
         **quant_constants(to.quant, spec.dtype),
         **own_constants,
         "KV_HEADS": spec.kv_heads,

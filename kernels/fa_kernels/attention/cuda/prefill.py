@@ -23,7 +23,7 @@ from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.plan import Plan
 
 _BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
-QUANT_GROUPS = (0, 16, 32, 64, 128)  # those that the kernel can finish
+QUANT_GROUPS = (0, 16, 32, 64, 128)  # that the kernel can finish; 0 is a static scale
 
 
 def consumer_constants(

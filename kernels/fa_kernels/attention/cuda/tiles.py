@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     v: Buffer
     k_scales: Buffer
     v_scales: Buffer
-    masked_k: Buffer | None = None  # these two if `scales_masked_keys`
+    masked_k: Buffer | None = None  # the last two exist only if `scales_masked_keys`
     masked_scales: Buffer | None = None
 
 
