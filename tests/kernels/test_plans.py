@@ -34,6 +34,19 @@ def test_a_plan_is_made_once_and_runs_on_each_calls_own_tensors():
     assert results[1].stride() == (1, 3)
 
 
+@pytest.mark.parametrize("function", [torch.clone, torch.Tensor.double])
+def test_what_a_function_returns_gets_the_planned_layout(function):
+    def planner(plan, x):
+        result = plan.empty(x.shape, x.dtype, order=(1, 0))
+        plan.call(function, x, result=result)
+        return result
+
+    for x in (torch.randn(3, 4), torch.randn(4, 3).T):
+        result = execute(planner, x)
+        assert (result.dtype, result.stride()) == (x.dtype, (1, 3))
+        assert torch.equal(result, x)
+
+
 def test_a_plan_keeps_no_tensor_alive():
     a = torch.ones(3, 4)
     out = execute(product, a, a)

@@ -43,10 +43,11 @@ class Call(NamedTuple):
             return
         if slots[result.slot] is not None:  # the caller's own output
             slots[result.slot].copy_(value)
-        elif result.has_strides(value.stride()):
+        elif value.dtype == result.dtype and result.has_strides(value.stride()):
             slots[result.slot] = value
-        else:
-            slots[result.slot] = value.new_empty_strided(result.shape, result.strides).copy_(value)
+        else:  # later kernels were built for the planned layout, which autocast may not give
+            copy = value.new_empty_strided(result.shape, result.strides, dtype=result.dtype)
+            slots[result.slot] = copy.copy_(value)
 
 
 class Plan:
