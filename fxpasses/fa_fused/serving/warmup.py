@@ -83,13 +83,13 @@ def _attention_jobs(
     backend, spec = route[:2]
     if spec.is_ragged and max_tokens is None:
         raise ValueError("step() passes cu_seqlens_q, so warmup() needs max_tokens")
-    if backend in (None, "reference"):
+    if backend is None or backend == "reference":
         return
     capacity = ceil_div(max_length, spec.kv.page_size) * spec.kv.page_size
     largest = with_tokens(spec, max_batch, max_tokens or 1, capacity)
     # At other sizes, `auto` may pick another backend, or take over from one that cannot serve.
-    names = [str(backend)]
-    if backend_for(names[0], spec).unsupported(largest) or (
+    names = [backend]
+    if backend_for(backend, spec).unsupported(largest) or (
         spec.is_ragged and backend in auto_order(spec)
     ):
         names += [n for n in auto_order(spec) if not backend_for(n, spec).unsupported(spec)]

@@ -35,7 +35,7 @@ def plan_attention(
 ) -> Outputs:
     """``emulate`` names a GPU that is not here. `reference` then rounds as the backend would."""
     spec, wanted = route.spec, route.backend or "reference"
-    if emulate or wanted == "reference" or 0 in (spec.batch, spec.tokens, spec.kv.length):
+    if emulate or wanted == "reference" or spec.is_empty:
         return ReferenceBackend(imitates=wanted).plan(plan, spec, inputs, None)
     spares = [] if wanted == "triton" or BACKENDS["triton"].unsupported(spec) else ["triton"]
     kind = spec.is_decode, spec.resized(None, None, None)

@@ -19,7 +19,6 @@ from fa_kernels.attention.spec import (
     empty_outputs,
     mask_kind_of,
 )
-from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.execute import planned
 from fa_kernels.runtime.plan import Plan
@@ -65,7 +64,7 @@ def _plan(
         k, v = (dataclasses.replace(x, dtype=torch.float8_e4m3fn) for x in inputs[1:3])
         inputs = inputs._replace(k=k, v=v)
     target = NAMED_TARGETS[emulate] if emulate else plan.target
-    epilogue = Epilogue(QuantScheme.parse(output_quant) if output_quant else None, heads_first)
+    epilogue = Epilogue.of_node(output_quant, heads_first)
     spec = describe_dense(inputs, target, scale, causal, softcap, epilogue)
     if backend != "reference" and (reason := spec.beyond_limits()):
         raise ValueError(f"{reason}; with dynamic=False, such a call is left to stock Inductor")
@@ -84,7 +83,7 @@ def _shapes(
     heads_first: bool = False,
     **__: Any,
 ) -> tuple[Tensor, ...]:
-    epilogue = Epilogue(QuantScheme.parse(output_quant) if output_quant else None, heads_first)
+    epilogue = Epilogue.of_node(output_quant, heads_first)
     return empty_outputs(q.new_empty, q, v.shape[3], epilogue)[:2]
 
 

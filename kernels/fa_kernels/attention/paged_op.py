@@ -88,7 +88,7 @@ def _route(
     **options: Any,
 ) -> Route:
     """Only a node that the passes have routed has a ``query_dtype``."""
-    quant = QuantScheme.parse(output_quant) if output_quant else None
+    quant = Epilogue.of_node(output_quant).quant
     spec = describe_paged(
         inputs, NAMED_TARGETS[emulate] if emulate else here, quant=quant, **options
     )
@@ -120,8 +120,8 @@ def _attend(*tensors: Any, strict: bool = False, **options: Any) -> tuple[Tensor
 
 
 def _shapes(*tensors: Any, output_quant: str | None = None, **_: Any) -> tuple[Tensor, ...]:
-    q, quant = tensors[0], QuantScheme.parse(output_quant) if output_quant else None
-    return empty_outputs(q.new_empty, q, tensors[2].shape[3], Epilogue(quant))[:2]
+    q, v_cache = tensors[0], tensors[2]
+    return empty_outputs(q.new_empty, q, v_cache.shape[3], Epilogue.of_node(output_quant))[:2]
 
 
 PAGED_ATTENTION = define(

@@ -61,6 +61,11 @@ class Epilogue(NamedTuple):
     heads_first: bool = False  # the memory order of a dense 16-bit output; FP8 is by token
     returns_lse: bool = False
 
+    @staticmethod
+    def of_node(output_quant: str | None, heads_first: bool = False) -> Epilogue:
+        """A graph node carries its scheme as text."""
+        return Epilogue(QuantScheme.parse(output_quant) if output_quant else None, heads_first)
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
@@ -96,6 +101,10 @@ class AttentionSpec:
         """The queries of one head, over the whole batch."""
         length = self.queries.length
         return length if self.is_ragged else length and self.batch and length * self.batch
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.tokens, self.kv.length)
 
     @property
     def is_ragged(self) -> bool:

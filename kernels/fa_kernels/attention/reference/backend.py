@@ -34,7 +34,7 @@ class ReferenceBackend(Backend):
 
     def _attend(self, spec: AttentionSpec, inputs: Any, outputs: Outputs) -> None:
         out, lse = inputs.q.new_zeros(()), inputs.q.new_full((), -math.inf)
-        if 0 not in (spec.batch, spec.tokens, spec.kv.length):
+        if not spec.is_empty:
             attend = paged_attention if spec.is_paged else attention
             is_prefill = spec.is_ragged if spec.is_paged else spec.quantizes_values
             with torch.autocast(inputs.q.device.type, enabled=False):
