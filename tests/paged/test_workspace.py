@@ -88,6 +88,17 @@ def test_the_bound_covers_a_vendors_copies_of_ragged_queries(dtype):
     assert most >= (256 << 20) + query_and_result
 
 
+def test_the_bound_does_not_follow_what_failed_to_build_here(monkeypatch):
+    class AllKernels:
+        def __contains__(self, choice):
+            return choice[-1] != "reference"
+
+    limits = {"max_batch": 4, "max_length": 8192, "quantized_output": True}
+    expected = bound(**limits)
+    monkeypatch.setattr("fa_kernels.runtime.builds._unbuildable", AllKernels())
+    assert bound(**limits) == expected
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_bound_covers_the_plan_of_any_call_within_its_limits(seed):
     pick = random.Random(seed).choice

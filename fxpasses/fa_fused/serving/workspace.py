@@ -114,7 +114,8 @@ def _scratch_bytes(
     for (sized, schedule), scheme in itertools.product(largest.values(), schemes):
         route = Route(name, dataclasses.replace(sized, epilogue=Epilogue(scheme)))
         options = {"route": route, "schedule": schedule}
-        plans.append(Plan(plan_scheduled, _meta_inputs(sized), options, spec.target))
+        # A strict plan keeps its backend, even one that has failed to build in this process.
+        plans.append(Plan(plan_scheduled, _meta_inputs(sized), options, spec.target, strict=True))
     return max(plan.scratch_bytes for plan in plans)
 
 
