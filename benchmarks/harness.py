@@ -125,6 +125,13 @@ def the_gpu() -> Any:
     return _gpu_lock
 
 
+def peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def checked_error(name: str, result: torch.Tensor, expected: torch.Tensor, limit: float) -> float:
     """The relative error of ``result``. Stops the benchmark if that is over ``limit``, or NaN."""
     error = ((result.float() - expected.float()).norm() / expected.float().norm()).item()

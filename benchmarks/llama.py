@@ -9,7 +9,8 @@ The variants lead from stock Inductor to fa_fused one step at a time, which spli
     gqa        and with enable_gqa: the repeat. This is the fairer baseline.
     unfused    the unmodified model with only attention rewritten: FP8, or our kernels
     attention  and with the quant after it fused: the output quant
-    fa_fused   the unmodified model under fa_fused: the other quants, their producers, and RoPE
+    quants     and with the other quants, their producers, and RoPE: all but the linears
+    fa_fused   the unmodified model under fa_fused: the linears
     FP8Cache   and, in decode, with that cache in place of a StaticCache
 
 Each case compiles in a process of its own, side by side, and then they are timed in turn.
@@ -41,7 +42,7 @@ CASES = [
     *(f"prefill:1x{length}" for length in (128, 512, 2048, 8192, 32768)),
     *("decode:1x128", "decode:1x4096", "decode:1x32768", "decode:32x4096"),
 ]
-ONLY_ATTENTION = {"quant_backend": "inductor", "fuse_prologue": False}
+ONLY_ATTENTION = {"quant_backend": "inductor", "fuse_prologue": False, "linear_backend": "torch"}
 # name: (attention implementation, settings, or None for stock Inductor)
 VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "stock": ("sdpa", None),
@@ -49,6 +50,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "gqa": ("by_hand_gqa", None),
     "unfused": ("sdpa", ONLY_ATTENTION | {"fuse_output_quant": False}),
     "attention": ("sdpa", ONLY_ATTENTION),
+    "quants": ("sdpa", {"linear_backend": "torch"}),
     "fa_fused": ("sdpa", {}),
     "FP8Cache": ("sdpa", {}),
 }
@@ -56,7 +58,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any] | None]] = {
 # wrong heads give an error near 1.
 ERROR_LIMIT = 0.25
 # By kernel name. Bringing K and V to 8 bits counts as neither.
-GEMM = re.compile(r"^(?!triton_).*(gemm|nvjet|cutlass(?!.*fmha))", re.I)
+GEMM = re.compile(r"^(?!triton_).*(gemm|nvjet|linear_kernel|cutlass(?!.*fmha))", re.I)
 ATTENTION = re.compile(r"^(?!triton_).*(sdpa|flash|fmha|prefill_kernel|decode_kernel|merge_kernel)")
 
 
@@ -118,13 +120,6 @@ def make_inputs(
     return arguments, lambda: torch._foreach_copy_(lengths, before)
 
 
-def peak_bytes(step: harness.Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def kernel_us(step: harness.Step) -> list[tuple[str, float]]:
     """Each launch of one step, in order."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -134,10 +129,12 @@ def kernel_us(step: harness.Step) -> list[tuple[str, float]]:
     return [(e.name, e.device_time) for e in sorted(events, key=lambda e: e.time_range.start)]
 
 
-def last_layer(launches: list[tuple[str, float]]) -> dict[str, Any]:
-    """From the down projection before it to its own: a layer has seven GEMMs."""
+def last_layer(launches: list[tuple[str, float]], layers: int) -> dict[str, Any]:
+    """From the down projection before it to its own."""
     gemms = [index for index, (name, _) in enumerate(launches) if GEMM.search(name)]
-    layer = launches[gemms[-8] + 1 : gemms[-1] + 1] if len(gemms) > 7 else launches
+    layer = (
+        launches[gemms[-1 - len(gemms) // layers] + 1 : gemms[-1] + 1] if layers > 1 else launches
+    )
     other = [us for name, us in layer if not GEMM.search(name) and not ATTENTION.search(name)]
     return {"launches": [(name[:60], us) for name, us in layer], "other_us": sum(other)}
 
@@ -186,11 +183,12 @@ def measure(case: str, layers: int, variants: list[str], rounds: int) -> dict[st
     with harness.the_gpu():
         expected = steps["stock"]()
         errors = {n: harness.checked_error(n, steps[n](), expected, ERROR_LIMIT) for n in steps}
-        peaks = {name: peak_bytes(step) for name, step in steps.items()}
+        peaks = {name: harness.peak_bytes(step) for name, step in steps.items()}
         replayed = harness.median_us({name: [step] for name, step in steps.items()}, rounds)
         is_short = replayed["fa_fused"] / layers < 1500  # a longer layer hides its launches
         launched = launched_us(steps, 5) if is_short else {}
-        profiles = {name: kernel_us(steps[name]) for name in ("stock", "fa_fused")}
+        profiled = [name for name in ("stock", "fa_fused", "FP8Cache") if name in steps]
+        profiles = {name: kernel_us(steps[name]) for name in profiled}
         torch.cuda.empty_cache()
     print(case, {name: round(us / layers, 1) for name, us in replayed.items()}, flush=True)
     return {
@@ -199,7 +197,7 @@ def measure(case: str, layers: int, variants: list[str], rounds: int) -> dict[st
         "us_per_layer": {name: us / layers for name, us in replayed.items()},
         "us_per_layer_without_cuda_graphs": {name: us / layers for name, us in launched.items()},
         "peak_bytes": peaks,
-        "last_layer": {name: last_layer(launches) for name, launches in profiles.items()},
+        "last_layer": {name: last_layer(launches, layers) for name, launches in profiles.items()},
         "error": errors,
     }
 
@@ -223,7 +221,7 @@ def report(results: list[dict[str, Any]], variants: list[str]) -> None:
     harness.print_table(header, rows)
     rows = []
     for result in results:
-        stock, ours = result["last_layer"].values()
+        stock, ours = (result["last_layer"][name] for name in ("stock", "fa_fused"))
         counts = f"{len(stock['launches'])} / {len(ours['launches'])}"
         rows.append([result["case"], counts, f"{stock['other_us']:.0f} / {ours['other_us']:.0f}"])
     harness.print_table(["stock / fa_fused", "launches", "us outside GEMMs and attention"], rows)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import fa_fused
 from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.kv_cache.reference.fp8_cache import pack
-from support import numerics, programs
+from support import linears, numerics, programs
 from support.compiling import DEVICE, PLAN, random_qkv
 from support.paging import paged
 
@@ -113,7 +113,19 @@ def unpack(codes, scales):
     return UNPACK(codes, scales, None, torch.bfloat16)
 
 
+def project(x, *tensors):
+    weights = tensors[:2], tensors[2:]
+    normed = F.rms_norm(x + x.flip(1), x.shape[1:], eps=1e-6)
+    return [linears.linear(normed, weight, "tensor") for weight in weights]
+
+
+def project_inputs():
+    weights = [x for width in (32, 64) for x in linears.random_weight(width, 64, "tensor")]
+    return torch.randn(1, 64).to(DEVICE, torch.bfloat16), *weights
+
+
 PROGRAMS = {
+    "linears": (project, project_inputs, {"linear"}),
     "prefill": (prefill, prefill_inputs, {"rope", "summarize_mask", "attention", "quantize"}),
     "decode": (decode, decode_inputs, {"rope_and_store", "attention", "advance_counters"}),
     "serving": (serve, serve_inputs, {"append_to_caches", "routed_paged_attention"}),

@@ -44,7 +44,7 @@ def no_fallback(caplog, monkeypatch):
 
     def recording(*arguments):
         result = run(*arguments)
-        sites.extend(result[0])
+        sites.extend(result.sites)
         return result
 
     @contextlib.contextmanager

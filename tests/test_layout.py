@@ -20,7 +20,7 @@ LAYERS = [
     ["fa_fused.match"],
     ["fa_fused.graph"],
     ["fa_fused.common"],
-    ["fa_kernels.attention"],
+    ["fa_kernels.attention", "fa_kernels.linear"],
     ["fa_kernels.kv_cache"],
     ["fa_kernels.quant"],
     ["fa_kernels.common"],

@@ -28,6 +28,8 @@ def examples():
     pages = *(cache.nan_to_num() for cache in pages[:2]), *pages[2:], *[None] * 5
     route = {"backend": BACKEND, "query_dtype": q.dtype}
     norm = {"scheme": "token", "producer": "rms_norm", "eps": 1e-6}
+    weight = random(32, 64), random(32, 1).float(), random(32)
+    linear = {"dtype": q.dtype, "backend": "reference", **norm}
     return {
         "attention": ((q, k, v, *[None] * 10), {"scale": 0.1, "causal": True, **route}),
         "summarize_mask": ((random(2, 1, 70, 200) < 1.5, 64, 64), {}),
@@ -35,6 +37,7 @@ def examples():
         "paged_attention": ((tokens, *pages), {"window": 9}),
         "routed_paged_attention": ((tokens, *pages, None), route),
         "quantize": ((random(5, 64), None, random(5, 64), random(64)), norm),
+        "linear": ((random(5, 64), None, *weight, *[None] * 7, random(5, 64), None), linear),
         "copy": ((q.mT,), {}),
         "barrier": ((q.mT,), {}),
         "marked_sdpa": ((q, q, k, v, None, 0.0, False, None, "", None, None, False), {}),

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from fa_fused.common.report import FusionError, QuantSite, Report, Site
+from fa_fused.common.report import FusionError, LinearSite, QuantSite, Report, Site
 from fa_fused.compile.backend import backend, explain
 from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.quantize import quantize_fp8
@@ -19,6 +19,7 @@ __all__ = [
     "CacheFullError",
     "FusionError",
     "FusionPass",
+    "LinearSite",
     "PagedKVCache",
     "QuantSite",
     "Report",

@@ -51,6 +51,7 @@ def test_every_kernel_builds_for_sm90():
         {"op": "heads", "place": "position", "pairs": 16, "interleaved": True},
         {"op": "heads", "place": "run", "pairs": 64},
         {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias"},
+        {"op": "linear", "backend": "triton", "rows": 1, "form": "block"},
     )
     sources = Path(fa_kernels.__file__).parent.rglob("*.py")
     kernels = {
@@ -78,6 +79,9 @@ def test_every_cuda_kernel_builds_for_sm90():
         cuda | {"q_len": 1024, "dim": 256, "fp8": "int8", "mask": "bool", "quant": "static"},
         cuda | {"q_len": 1, "cache": True, "fp8_cache": True, "mask": "keys"},
         cuda | {"q_len": 40, "cache": True, "page": 16, "features": True},
+        {"op": "linear", "backend": "cuda", "rows": 1, "activation": "silu", "norm": True},
+        {"op": "linear", "backend": "cuda", "rows": 32, "form": "block"},
+        {"op": "linear", "backend": "cuda", "rows": 128, "activation": "gelu"},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.rglob("*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
@@ -88,6 +92,7 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
+    assert [call["linear.cu"]["spills"] for call in calls[9:]] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])
@@ -98,4 +103,5 @@ def test_the_largest_tiles_fit_other_gpus(target):
         calls.append({"q_len": 1024, "dim": 128, "fp8": True, "quant": "static"})
         calls.append({"q_len": 1, "dim": 256, "cache": True, "page": 16, "by": "cuda"})
         calls.append({"op": "quant", "backend": "cuda", "scheme": "token", "producer": "silu"})
+        calls += [{"op": "linear", "backend": "triton", "rows": rows} for rows in (32, 128, 512)]
     assert all(build(target, *calls))

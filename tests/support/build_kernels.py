@@ -14,11 +14,13 @@ from fa_kernels.attention.spec import DenseInputs, PagedInputs
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.kv_cache.triton.fp8_cache import unpack
 from fa_kernels.kv_cache.triton.write import write_heads
+from fa_kernels.linear.dispatch import plan_linear
+from fa_kernels.linear.spec import LinearInputs, Weight, describe
 from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.quant.spec import Producer, QuantInputs, QuantSpec, empty_quant_outputs
 from fa_kernels.runtime.target import NAMED_TARGETS
-from support import offline, planning, programs, routes
+from support import linears, offline, planning, programs, routes
 
 # Each of these yields planners, with their arguments.
 
@@ -30,6 +32,18 @@ def quant(target, backend, scheme, producer=None):
     inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
     outputs = empty_quant_outputs(x.new_empty, inputs, scheme, producer)
     yield plan_quant, outputs, inputs, scheme, producer, backend
+
+
+def linear(target, backend, rows, form="row", activation=None, norm=False):
+    weight = Weight(*linears.random_weight(14336, 4096, form, device="meta"))
+    x = linears.random_codes(rows, 4096, form, device="meta")
+    inputs, quant = LinearInputs(*x, (weight, weight)), None
+    if norm:
+        x = x[0].bfloat16()
+        inputs = inputs._replace(x=x, x_scale=None, other=x, norm_weight=x[0])
+        quant = QuantSpec(rows, 4096, QuantScheme("token"), Producer("rms_norm"), "row")
+    options = {"by_block": form == "block", "activation": activation, "quant": quant}
+    yield plan_linear, describe(inputs, dtype=torch.bfloat16, **options), inputs, backend
 
 
 def heads(target, place, **rotation):

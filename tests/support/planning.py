@@ -16,7 +16,9 @@ def plan_of(planner, *args, target=None):
 
     def flat(plan, *buffers):
         results = planner(plan, *_pytree.tree_unflatten(buffers, tree))
-        return [x for x in results if x is not None] if isinstance(results, tuple) else results
+        if not isinstance(results, tuple):
+            return results
+        return tuple(x for x in results if x is not None)
 
     device = next(x.device for x in leaves if isinstance(x, torch.Tensor))
     return Plan(flat, leaves, {}, target or target_of(device), strict=True), leaves

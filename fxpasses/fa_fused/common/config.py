@@ -18,6 +18,7 @@ ATTENTION_BACKENDS = ("auto", "triton", "cuda", "trtllm", "cudnn", "flash", "ref
 _CHOICES = {
     "attention_backend": ATTENTION_BACKENDS,
     "quant_backend": ("auto", "triton", "cuda", "inductor"),
+    "linear_backend": ("auto", "cuda", "triton", "torch"),
     "fp8_attention": ("auto", "always", "never"),
     "qk_format": ("fp8", "int8"),
     "target": tuple(NAMED_TARGETS),
@@ -33,6 +34,7 @@ class Settings(Policy):
     skip_layers: tuple[str, ...] = ()
     strict: bool = False
     target: str | None = None
+    linear_backend: str = "auto"
 
     def target_for(self, device: torch.device) -> tuple[Target | None, str | None]:
         """What to plan for, and its name if the tensors are not on such a GPU."""

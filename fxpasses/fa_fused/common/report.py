@@ -1,4 +1,4 @@
-"""What happened to each attention site, and how that is stored, printed and logged."""
+"""What happened to each attention, quant and linear, and how that is stored, printed and logged."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from fa_kernels.runtime.log import logger, warn_once
 
 NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
 _QUANT_HEADER = ("quant in", "scheme", "shared by", "backend", "producer", "reason")
+_LINEAR_HEADER = ("FP8 linear", "backend", "fused with", "reason")
 _SITE_HEADER = ("layer", "fused", "backend", "query", "output quant", "mask", "prologue", "reason")
 
 
@@ -54,6 +55,21 @@ class QuantSite:
 
 
 @dataclasses.dataclass(frozen=True)
+class LinearSite:
+    """One FP8 matmul."""
+
+    layer: str
+    backend: str  # "torch" if it was left alone
+    # What else its launch does: the layers that share its input, and the ops before and after.
+    fused_with: tuple[str, ...] = ()
+    reason: str | None = None  # why torch runs it, always or for many rows
+    fallback: bool = False
+
+
+Outcome = Site | QuantSite | LinearSite
+
+
+@dataclasses.dataclass(frozen=True)
 class Unmatched:
     """Attention that was seen and not understood. Stock Inductor compiles it."""
 
@@ -66,27 +82,35 @@ class GraphRecord:
     """The outcome for one graph. It travels with Inductor's cache entry, as text."""
 
     sites: tuple[Site, ...]
-    graph: str
+    graph: str = ""
     quants: tuple[QuantSite, ...] = ()
     unmatched: tuple[Unmatched, ...] = ()
+    linears: tuple[LinearSite, ...] = ()
+
+    @property
+    def outcomes(self) -> tuple[Outcome, ...]:
+        return *self.sites, *self.quants, *self.linears
 
     def to_json(self) -> str:
-        groups = self.sites, self.quants, self.unmatched
+        groups = self.sites, self.quants, self.unmatched, self.linears
         return json.dumps([self.graph, *([*map(vars, group)] for group in groups)], default=str)
 
     @staticmethod
     def from_json(text: str) -> GraphRecord:
-        graph, sites, quants, unmatched = json.loads(text)
+        graph, sites, quants, unmatched, linears = json.loads(text)
         for site in sites:
             site["query_dtype"] = getattr(torch, site["query_dtype"].removeprefix("torch."))
             site["output_quant"] = site["output_quant"] and QuantScheme.parse(site["output_quant"])
         for quant in quants:
             quant["scheme"] = quant["scheme"] and QuantScheme.parse(quant["scheme"])
+        for linear in linears:
+            linear["fused_with"] = tuple(linear["fused_with"])
         return GraphRecord(
             tuple(Site(**site) for site in sites),
             graph,
             tuple(QuantSite(**q) for q in quants),
             tuple(Unmatched(**each) for each in unmatched),
+            tuple(LinearSite(**each) for each in linears),
         )
 
 
@@ -94,9 +118,10 @@ class GraphRecord:
 class Report:
     output: Any
     sites: list[Site]
-    graphs: list[str]  # each graph that holds a site or a quant, as the passes left it
+    graphs: list[str]  # each graph that holds a site, a quant or a linear, as the passes left it
     quants: list[QuantSite] = dataclasses.field(default_factory=list)
     unmatched: list[Unmatched] = dataclasses.field(default_factory=list)
+    linears: list[LinearSite] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         targets = sorted({site.emulated_target or "" for site in self.sites} - {""})
@@ -106,9 +131,10 @@ class Report:
         return "\n".join([*notes, self.tables()])
 
     def tables(self) -> str:
-        """The quants, what was not understood, the attention sites, and what was gained."""
+        """Linears, quants, what was not understood, attention sites, and what was gained."""
         lines = []
         for header, rows in (
+            (_LINEAR_HEADER, [*map(_linear_row, self.linears)]),
             (_QUANT_HEADER, [*map(_quant_row, self.quants)]),
             (("attention not understood", "reason"), [*map(dataclasses.astuple, self.unmatched)]),
             (_SITE_HEADER, [*map(_row, self.sites)]),
@@ -116,7 +142,11 @@ class Report:
             lines += [*table([header, *folded(rows)]), ""] if rows else []
         ours = sum(quant.backend != "inductor" for quant in self.quants)
         quants = f" {ours} of {len(self.quants)} other quants use our kernels." * bool(self.quants)
-        return "\n".join([*lines, self._attention_gain() + quants])
+        ours = sum(linear.backend != "torch" for linear in self.linears)
+        linears = f" {ours} of {len(self.linears)} FP8 linears use our kernels." * bool(
+            self.linears
+        )
+        return "\n".join([*lines, self._attention_gain() + quants + linears])
 
     def _attention_gain(self) -> str:
         if not self.sites:
@@ -135,6 +165,13 @@ class Report:
         runners = collections.Counter(site.backend or "stock Inductor" for site in self.sites)
         where = ", ".join(f"{name} runs {count}" for name, count in runners.items())
         return f"No attention site gained 8 bits or a fused op; {where}."
+
+
+def _linear_row(linear: LinearSite) -> tuple[str, ...]:
+    """Siblings are named without their parent, so that the rows of all layers fold."""
+    parent = linear.layer[: linear.layer.rfind(".") + 1]
+    fused_with = ", ".join(name.removeprefix(parent) for name in linear.fused_with)
+    return linear.layer, linear.backend, fused_with or "-", linear.reason or ""
 
 
 def _quant_row(quant: QuantSite) -> tuple[str, ...]:
@@ -156,11 +193,11 @@ def _row(site: Site) -> tuple[str, ...]:
     )
 
 
-def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
+def _summaries(sites: Sequence[Outcome]) -> list[str]:
     """One line for each distinct outcome."""
     layers = collections.defaultdict(list)
     for site in sites:
-        layers[isinstance(site, QuantSite) or site.fused, site.reason].append(site.layer)
+        layers[not isinstance(site, Site) or site.fused, site.reason].append(site.layer)
     return [
         f"{_first_and_others(names[0], len(names))}"
         f" {'fell back' if fused else 'not fused'}: {reason}"
@@ -168,7 +205,7 @@ def _summaries(sites: Sequence[Site | QuantSite]) -> list[str]:
     ]
 
 
-def log_fallbacks(sites: Sequence[Site | QuantSite]) -> None:
+def log_fallbacks(sites: Sequence[Outcome]) -> None:
     for line in _summaries([site for site in sites if site.fallback]):
         warn_once(line)
 
@@ -194,14 +231,17 @@ def left_by_fault(error: Exception, leave: Callable[[str], list[Site]]) -> list[
     return sites
 
 
-def enforce_strict(sites: Sequence[Site], quants: Sequence[QuantSite] = ()) -> None:
+def enforce_strict(outcomes: Sequence[Outcome]) -> None:
     """A layer that ``skip_layers`` names is no fallback, and passes."""
-    failed: list[Site | QuantSite] = [quant for quant in quants if quant.fallback]
-    failed += [
+    failed = [
         site
-        for site in sites
+        for site in outcomes
         if site.fallback
-        and (not site.fused or site.requested_backend not in ("auto", site.backend))
+        and not (
+            isinstance(site, Site)
+            and site.fused
+            and site.requested_backend in ("auto", site.backend)
+        )
     ]
     if failed:
         raise FusionError("fa_fused is strict, and " + "; ".join(_summaries(failed)))

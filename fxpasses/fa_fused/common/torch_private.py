@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 aten = torch.ops.aten
 scaled_mm = torch._scaled_mm
+SCALED_MMS = aten._scaled_mm.default, aten._scaled_mm_v2.default
 FLASH = aten._scaled_dot_product_flash_attention.default
 ATTENTION_OPS = (
     FLASH,

@@ -62,13 +62,13 @@ class Backend:
 
         if marking.needs_gradients(module.graph):
             sites = _left_alone(marking.attention_results(module.graph), NEEDS_GRADIENTS)
-            records = [GraphRecord(tuple(sites), "")]
+            records = [GraphRecord(tuple(sites))]
             if settings.strict:
                 enforce_strict(sites)
             compiled = _compile_as_it_is(module, inputs, patches)
         else:
             compiled, records = _compile_rewritten(module, inputs, patches, settings)
-        log_fallbacks([site for record in records for site in record.sites + record.quants])
+        log_fallbacks([site for record in records for site in record.outcomes])
         log_unmatched([each for record in records for each in record.unmatched])
         return compiled, records
 
@@ -120,7 +120,7 @@ def _compile_rewritten(
         module.recompile()
         leave = functools.partial(_left_alone, marking.attention_results(module.graph))
         compiled = _compile_as_it_is(module, inputs, patches)
-        return compiled, [GraphRecord(tuple(left_by_fault(error, leave)), "")]
+        return compiled, [GraphRecord(tuple(left_by_fault(error, leave)))]
     return compiled, list(map(GraphRecord.from_json, torch_private.take_records()))
 
 
@@ -170,7 +170,8 @@ def explain(
         quants = [quant for record in records for quant in record.quants]
         unmatched = [each for record in records for each in record.unmatched]
         graphs = [record.graph for record in records if record.graph]
-        return Report(output, sites, graphs, quants, unmatched)
+        linears = [linear for record in records for linear in record.linears]
+        return Report(output, sites, graphs, quants, unmatched, linears)
 
     return run
 

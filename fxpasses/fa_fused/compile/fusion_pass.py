@@ -36,8 +36,7 @@ class FusionPass(torch_private.CustomGraphPass):
         self._settings = config.checked(settings)
 
     def __call__(self, graph: fx.Graph) -> None:
-        sites, quants = pipeline.run(graph, config.resolve(self._settings))
-        log_fallbacks([*sites, *quants])
+        log_fallbacks(pipeline.run(graph, config.resolve(self._settings)).outcomes)
         if torch_private.is_building_package():
             make_packageable(graph)
 

@@ -12,8 +12,7 @@ from fa_fused.common import torch_private
 from fa_fused.common.config import Settings
 from fa_fused.common.report import (
     NEEDS_GRADIENTS,
-    QuantSite,
-    Site,
+    GraphRecord,
     Unmatched,
     enforce_strict,
     left_by_fault,
@@ -24,6 +23,8 @@ from fa_fused.graph.markers import remove_barriers
 from fa_fused.passes.attention import fuse_attention, leave_attention
 from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.counters import batch_counters
+from fa_fused.passes.linear_quants import fuse_linear_quants
+from fa_fused.passes.linears import lower_linears
 from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
 from fa_fused.passes.shared_inputs import store_shared_inputs
@@ -49,28 +50,28 @@ def mark(graph: fx.Graph, settings: Settings) -> list[Unmatched]:
         return []
 
 
-def run(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
-    """Rewrites ``graph`` in place, and tells what became of each attention and each other quant."""
+def run(graph: fx.Graph, settings: Settings) -> GraphRecord:
+    """Rewrites ``graph`` in place, and tells what became of each attention, quant and linear."""
     remove_barriers(graph)
     torch_private.remove_metadata_asserts(graph)
-    quants: list[QuantSite] = []
     if torch_private.is_training_graph(graph):
-        sites = leave_attention(graph, settings, NEEDS_GRADIENTS)
+        record = GraphRecord(tuple(leave_attention(graph, settings, NEEDS_GRADIENTS)))
     else:
         backup = Backup(graph)
         try:
-            sites, quants = _rewrite(graph, settings)
+            record = _rewrite(graph, settings)
         except Exception as error:  # a fault of ours must not stop the user's model
             if settings.strict:
                 raise
             backup.restore()
             sites = left_by_fault(error, functools.partial(leave_attention, graph, settings))
+            record = GraphRecord(tuple(sites))
     if settings.strict:
-        enforce_strict(sites, quants)
-    return sites, quants
+        enforce_strict(record.outcomes)
+    return record
 
 
-def _rewrite(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[QuantSite]]:
+def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
     def apply(rewrite: Callable[..., Any], *args: Any) -> Any:
         builder = Builder(graph)
         result = rewrite(builder, *args)
@@ -84,6 +85,8 @@ def _rewrite(graph: fx.Graph, settings: Settings) -> tuple[list[Site], list[Quan
     sites = apply(fuse_prologue, attention, settings)
     if any(site.prologue for site in sites):
         apply(batch_counters)
+    linears = apply(lower_linears, settings)  # first, as it frees codes of their padding
     quants = apply(lower_quants, settings)
+    linears = apply(fuse_linear_quants, linears)
     apply(store_shared_inputs)
-    return sites, quants
+    return GraphRecord(tuple(sites), quants=tuple(quants), linears=tuple(linears))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import fx
 
 from fa_fused.common import config, torch_private
-from fa_fused.common.report import GraphRecord, Unmatched
+from fa_fused.common.report import Unmatched
 from fa_fused.compile import pipeline
 from fa_fused.compile.fusion_pass import cache_key
 from fa_fused.graph.render import render
@@ -37,10 +38,10 @@ class RecordingPass(torch_private.CustomGraphPass):
         self._then = list(then) if isinstance(then, list | tuple) else [then] if then else []
 
     def __call__(self, graph: fx.Graph) -> None:
-        sites, quants = pipeline.run(graph, self._settings)
-        if sites or quants or self._unmatched:
-            text = render(graph) if sites or quants else ""
-            record = GraphRecord(tuple(sites), text, tuple(quants), tuple(self._unmatched))
+        record = pipeline.run(graph, self._settings)
+        if record.outcomes or self._unmatched:
+            text = render(graph) if record.outcomes else ""
+            record = dataclasses.replace(record, graph=text, unmatched=tuple(self._unmatched))
             torch_private.leave_record(record.to_json())
             self._unmatched.clear()  # each subgraph comes here, and one record is enough
         for user_pass in self._then:

@@ -50,7 +50,7 @@ def plan_quant(
 ) -> None:
     """On a CPU, ``triton`` is its interpreter."""
     if backend != "reference" and inputs.x.numel():
-        spec, rows = _in_rows(plan, inputs, scheme, producer)
+        spec, rows = in_rows(plan, inputs, scheme, producer)
         # Only Triton reads rows that lie in pieces.
         first = _BACKENDS.index(backend if len(rows.x.shape) == 2 else "triton")
         kind = scheme, producer, spec.width, inputs.x.dtype
@@ -62,7 +62,7 @@ def plan_quant(
     plan.call(reference.quantize_into, outputs, inputs, scheme, producer)
 
 
-def _in_rows(
+def in_rows(
     plan: Plan, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
 ) -> tuple[QuantSpec, QuantInputs]:
     x, other, size = inputs.x, inputs.other, scheme.group_size

@@ -59,7 +59,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float)
     return normed if weight is None else normed * (weight.float() + weight_offset)
 
 
-def _produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> Tensor:
+def produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> Tensor:
     x, _, other, weight = inputs
     if producer.is_norm:
         if other is not None and total is not None:
@@ -78,7 +78,7 @@ def _produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> 
 def quantize_into(
     outputs: QuantOutputs, inputs: QuantInputs, scheme: QuantScheme, producer: Producer | None
 ) -> None:
-    x = _produced(inputs, producer, outputs.total) if producer else inputs.x
+    x = produced(inputs, producer, outputs.total) if producer else inputs.x
     codes, scales = quantize(x.flatten(2) if x.dim() == 4 else x, scheme, inputs.scale_or_bound)
     outputs.codes.copy_(codes.view(outputs.codes.shape))
     outputs.scales.copy_(scales.view(outputs.scales.shape))

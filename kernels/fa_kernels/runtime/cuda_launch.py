@@ -32,6 +32,7 @@ class CudaLaunch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    cluster: int  # blocks that share their memory
     params: dict[str, Any]  # a pointer is a buffer or None, and an array a sequence
 
     def build(self) -> Run:
@@ -41,11 +42,14 @@ class CudaLaunch(NamedTuple):
         assert self.params.keys() == fields.keys(), self.params.keys() ^ fields.keys()
         template: list[Any] = []
         for field, is_array in fields.items():
-            template += self.params[field] if is_array else [self.params[field] or 0]
+            given = self.params[field]
+            template += [x or 0 for x in (given if is_array else [given])]
         pointers = [(i, x.slot) for i, x in enumerate(template) if type(x) is Buffer]
         maps = [(i, x) for i, x in enumerate(template) if type(x) is tensor_map.TensorMap]
         constants, device = tuple(self.constants.items()), torch.cuda.current_device()
         function, attributes = _function(self.source, constants, device, self.shared_bytes)
+        if self.cluster > 1:
+            attributes = [*attributes, _cluster_attribute(self.cluster)]
         one_pointer = ctypes.c_char_p * 1
 
         @functools.cache
@@ -78,9 +82,10 @@ def launch(
     blocks: int,
     threads: int,
     shared_bytes: int = 0,
+    cluster: int = 1,
     **params: Any,
 ) -> None:
-    plan.add(CudaLaunch(source, constants, blocks, threads, shared_bytes, params))
+    plan.add(CudaLaunch(source, constants, blocks, threads, shared_bytes, cluster, params))
 
 
 def cubin(source: str, constants: nvrtc.Constants, capability: int) -> bytes:
@@ -94,7 +99,7 @@ def _params_layout(source: str) -> tuple[dict[str, bool], struct.Struct, str]:
     fields, codes, checks = {}, "", []
     for kind, declarators in re.findall(r"^\s*(?:const )?(\w+\*?) ([^;/]+);", body, re.M):
         for field, count in re.findall(r"(\w+)(?:\[(\d+)\])?", declarators):
-            code = count + ("P" if kind.endswith("*") else _FORMATS[kind])
+            code = int(count or 1) * ("P" if kind.endswith("*") else _FORMATS[kind])
             fields[field], codes = bool(count), codes + code
             checks.append(f"END_OF({field}) == {struct.calcsize(codes)}")
     checks.append(f"sizeof(Params) - {struct.calcsize(codes)} < alignof(Params)")
@@ -123,6 +128,16 @@ def _function(
     pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     pdl.value.programmaticStreamSerializationAllowed = 1
     return function, [pdl] if major >= 9 else []
+
+
+def _cluster_attribute(blocks: int) -> Any:
+    from cuda.bindings import driver
+
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = blocks, 1, 1
+    return attribute
 
 
 def _checked(results: tuple[Any, ...]) -> Any:

@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Plan:
-    """``planner(plan, *buffers, **options)`` returns a buffer, a tuple of buffers, or None."""
+    """``planner(plan, *buffers, **options)`` returns a buffer, a sequence of them, or None."""
 
     def __init__(
         self,
@@ -76,6 +76,7 @@ class Plan:
             for slot, x in enumerate(arguments)
         ]
         results = planner(self, *buffers, **options)
+        self._returns_list = isinstance(results, list)
         self._results = [results] if isinstance(results, Buffer) else list(results or ())
         for result in self._results:
             if result.slot >= self._first_slot:  # if it is a view, it is allocated as that view
@@ -144,6 +145,7 @@ class Plan:
         ]
         unfilled, result_slots = [None] * len(self._buffers), [x.slot for x in self._results]
         pick_results = operator.itemgetter(*result_slots) if result_slots else lambda _: None
+        returns_list = self._returns_list
         empty, current_stream = inductor_shim.allocator(device), inductor_shim.stream_getter(device)
 
         def run(arguments: Sequence[Any]) -> Any:
@@ -152,6 +154,6 @@ class Plan:
                 slots[slot] = empty(shape, strides, dtype)
             for step in runs:
                 step(slots, stream)
-            return pick_results(slots)
+            return [slots[i] for i in result_slots] if returns_list else pick_results(slots)
 
         return run

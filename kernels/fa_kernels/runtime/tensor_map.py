@@ -14,20 +14,23 @@ SIZE = 128
 
 
 class TensorMap(NamedTuple):
-    """A copy takes ``rows`` whole rows, and swizzles them as hopper.cuh says."""
+    """A copy takes ``rows`` rows of ``width`` bytes, and swizzles them as hopper.cuh says."""
 
     buffer: Buffer
     rows: int
+    width: int
 
     def encoded(self, address: int) -> bytes:
-        return _encoded(self.buffer.shape, self.buffer.strides, self.rows, address)
+        return _encoded(self.buffer.shape, self.buffer.strides, self.rows, self.width, address)
 
 
-@functools.lru_cache(maxsize=1024)
-def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, address: int) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _encoded(
+    shape: tuple[int, ...], strides: tuple[int, ...], rows: int, width: int, address: int
+) -> bytes:
     from cuda.bindings import driver
 
-    box = [shape[-1], rows] + [1] * (len(shape) - 2)
+    box = [width, rows] + [1] * (len(shape) - 2)
     status, encoded = with_context(
         driver.cuTensorMapEncodeTiled,
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -38,7 +41,7 @@ def _encoded(shape: tuple[int, ...], strides: tuple[int, ...], rows: int, addres
         [driver.cuuint32_t(size) for size in box],
         [driver.cuuint32_t(1) for _ in shape],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{shape[-1]}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -62,7 +62,8 @@ def _prefill(plan: Plan, spec: AttentionSpec, inputs: PagedInputs, schedule: Sch
         plan, "attention/cuda/paged_prefill.cu", constants,
         min(item_count, spec.gpu.multiprocessors), constants["THREADS"], constants["SHARED_BYTES"],
         **items, **tables, **params, order=order, slots=slots,
-        k=TensorMap(inputs.k_cache, run), v=TensorMap(inputs.v_cache, run),
+        k=TensorMap(inputs.k_cache, run, spec.head_dim),
+        v=TensorMap(inputs.v_cache, run, spec.head_dim),
     )  # fmt: skip
     return to.finish()
 

@@ -5,7 +5,26 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
+
+  INLINE void prefetch_descriptor() const {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory");
+  }
+
+  // Brings a box of a matrix into the L2 cache. That is safe even while a kernel writes to it.
+  INLINE void prefetch(int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this),
+                 "r"(column), "r"(row)
+                 : "memory");
+  }
 };
+
+// A policy for the L2 cache. What is read only ONCE is the first to make room.
+template <bool ONCE> INLINE u64 cache_policy() {
+  u64 policy;
+  if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 // True in one lane of a converged warp, and always the same one.
 INLINE bool is_leader() {
@@ -54,6 +73,23 @@ struct Barrier {
         : "memory");
   }
 
+  // Arrives, and has the phase wait for that many bytes of `copy_box`.
+  INLINE void expect(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
+  // A box of a matrix. What lies outside the matrix arrives as zeros.
+  INLINE void copy_box(void* target, const TensorMap& map, int row, int column, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%1], [%2, {%3, %4}], [%0], %5;" ::"r"(shared_address(this)),
+        "r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "l"(policy)
+        : "memory");
+  }
+
   // Waits for the end of a phase with this parity. Phase -1 counts as ended.
   INLINE void wait(u32 phase) {
     asm volatile(
@@ -80,6 +116,23 @@ template <int SIZE> struct Ring {
 // Lets the tensor cores see what ordinary stores have put in shared memory.
 INLINE void fence_for_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// For all threads of a cluster that have not ended. What came before an arrival is seen after a
+// wait.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's block `rank`.
+INLINE float4 load_from_block(const float* own, int rank) {
+  float4 x;
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5;"
+      " ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+      : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+      : "r"(shared_address(own)), "r"(rank)
+      : "memory");
+  return x;
+}
+
 // An MMA operand has rows of 64 or 128 bytes; a wider one is cut into panels of 128. The 16-byte
 // chunks of a row are swizzled, so that 8 rows cover all banks.
 template <int WIDTH, int ROWS> INLINE u32 swizzled(u32 row, u32 chunk) {
@@ -94,6 +147,13 @@ template <int WIDTH, int ROWS> INLINE u64 descriptor(u32 address, int column) {
   u64 whole;
   asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(start), "n"(LAYOUT));
   return whole;
+}
+
+// The same for an operand with no swizzle, laid out as [column / 16][ROWS][16]. An MMA reads 8
+// rows, so those beyond ROWS overlap the next columns, and their results mean nothing.
+template <int ROWS> INLINE u64 packed_descriptor(u32 address, int column) {
+  address %= 1 << 18;  // above that lies the block's rank in its cluster
+  return u64(ROWS) << 32 | ROWS << 16 | (address / 16 + column / 16 * ROWS);
 }
 
 // Four 8 x 8 matrices of 16-bit values, such as an MMA's A operand. Each lane names one row.
@@ -136,9 +196,11 @@ INLINE void keep_order(bool always) {
   OPERANDS_4(kind, d, i), OPERANDS_4(kind, d, i + 4), OPERANDS_4(kind, d, i + 8), \
       OPERANDS_4(kind, d, i + 12)
 #define OPERANDS_32(kind, d, i) OPERANDS_16(kind, d, i), OPERANDS_16(kind, d, i + 16)
-#define FIRST_32                                                                              \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
-  " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_4 "%0, %1, %2, %3"
+#define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 \
+  FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_36 FIRST_32 ", %32, %33, %34, %35"
 #define FIRST_64                                                                      \
   FIRST_36                                                                            \
@@ -146,14 +208,21 @@ INLINE void keep_order(bool always) {
   " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
-INLINE void mma(float (&d)[64], u64 a, u64 b, bool adds) {
-  asm volatile(
-      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"
-      " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-      " {" FIRST_64 "}, %64, %65, adds, 1, 1; }"
-      : OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32)
-      : "l"(a), "l"(b), "r"(int(adds)));
-}
+#define FP8_MMA(SIZE, ROWS, A, B, ADDS, ...)                            \
+  INLINE void mma(float (&d)[SIZE], u64 a, u64 b, bool adds) {          \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %" #ADDS         \
+                 ", 0;"                                                 \
+                 " wgmma.mma_async.sync.aligned.m64n" #ROWS             \
+                 "k32.f32.e4m3.e4m3"                                    \
+                 " {" FIRST_##SIZE "}, %" #A ", %" #B ", adds, 1, 1; }" \
+                 : __VA_ARGS__                                          \
+                 : "l"(a), "l"(b), "r"(int(adds)));                     \
+  }
+FP8_MMA(4, 8, 4, 5, 6, OPERANDS_4("+f", d, 0))
+FP8_MMA(8, 16, 8, 9, 10, OPERANDS_4("+f", d, 0), OPERANDS_4("+f", d, 4))
+FP8_MMA(16, 32, 16, 17, 18, OPERANDS_16("+f", d, 0))
+FP8_MMA(32, 64, 32, 33, 34, OPERANDS_32("+f", d, 0))
+FP8_MMA(64, 128, 64, 65, 66, OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32))
 
 INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
   asm volatile(

@@ -182,10 +182,27 @@ template <class T> INLINE void warp_mma(float (&sum)[4], const u32 (&a)[4], u32 
   else WARP_MMA("f16");
 }
 
-// Every kernel calls this before it touches memory. Under PDL (programmatic dependent launch) it
-// may start while the kernel before it is still running, and lets the next one do the same.
-INLINE void wait_for_earlier_kernels() {
+// As __syncthreads, for the block's first COUNT threads.
+template <int COUNT> INLINE void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
+
+// Under PDL (programmatic dependent launch) a kernel may start while the one before it is still
+// running. So each thread calls this before it touches memory.
+INLINE void wait_for_earlier_writes() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// It starts once a thread of every block has said so, or has ended.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+INLINE void wait_for_earlier_kernels() {
+  wait_for_earlier_writes();
+  let_next_kernel_start();
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from fa_kernels.common.layout import as_float32, ceil_div, power_of_two
@@ -16,6 +18,7 @@ from fa_kernels.quant.spec import (
 )
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.cuda_launch import launch
+from fa_kernels.runtime.nvrtc import Constants
 from fa_kernels.runtime.plan import Plan
 
 ELEMENTS = 16  # a thread's neighbours: 32 bytes in and 16 out
@@ -54,17 +57,12 @@ def _is_aligned(x: Buffer | None) -> bool:
     return x.strides[-1] == 1 and not x.misalignment and row_bytes % 16 == 0
 
 
-def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantInputs) -> None:
+def row_constants(spec: QuantSpec, inputs: QuantInputs, elements: int) -> Constants:
+    """For rows.cuh, which also needs THREADS, LANES, REPEATS and ROW_VECTORS."""
     x, scale_or_bound, other, weight = inputs
-    elements, scale_or_bound = _elements(spec), as_float32(plan, scale_or_bound)
-    tiling = _tiling(spec, elements)
-    blocks = ceil_div(spec.rows * tiling["ROW_VECTORS"], tiling["THREADS"] * tiling["REPEATS"])
-    blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
-    partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
     producer = spec.producer or Producer("", rounds=False)
-    constants = {
+    return {
         **quant_constants(spec.scheme, x.dtype),
-        **tiling,
         "Weight": x.dtype if weight is None else weight.dtype,
         "WIDTH": spec.width,
         "ELEMENTS": elements,
@@ -77,6 +75,28 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
         "ROUNDS": producer.rounds,
         "SCOPE": _SCOPES.index(spec.scope),
     }
+
+
+def row_params(spec: QuantSpec, inputs: QuantInputs, total: Buffer | None) -> dict[str, Any]:
+    x, _, other, weight = inputs
+    return inputs._asdict() | {
+        "total": total,
+        "x_strides": x.stride(),
+        "other_strides": (0, 0) if other is None else other.stride(),
+        "weight_stride": 0 if weight is None else weight.strides[0],
+        "rows": spec.rows,
+        "eps": spec.producer.eps if spec.producer else 0.0,
+    }
+
+
+def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantInputs) -> None:
+    inputs = inputs._replace(scale_or_bound=as_float32(plan, inputs.scale_or_bound))
+    elements = _elements(spec)
+    tiling = _tiling(spec, elements)
+    blocks = ceil_div(spec.rows * tiling["ROW_VECTORS"], tiling["THREADS"] * tiling["REPEATS"])
+    blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
+    partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
+    constants = {**row_constants(spec, inputs, elements), **tiling}
     partials = None
     if spec.scope == "two_pass":
         partials = plan.empty([spec.scale_count * partials_a_scale], dtype=torch.float32)
@@ -88,21 +108,12 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
             constants | {"FINDS_AMAX": finds_amax},
             count,
             tiling["THREADS"],
-            x=x,
-            other=other,
-            weight=weight,
-            scale_or_bound=scale_or_bound,
-            total=outputs.total,
+            **row_params(spec, inputs, outputs.total),
             codes=outputs.codes,
             scales=outputs.scales,
             partials=partials,
-            x_strides=x.stride(),
-            other_strides=(0, 0) if other is None else other.stride(),
-            weight_stride=0 if weight is None else weight.strides[0],
-            rows=spec.rows,
             blocks_a_scale=blocks_a_scale,
             partials_a_scale=partials_a_scale,
-            eps=producer.eps,
         )
 
     if partials is not None:

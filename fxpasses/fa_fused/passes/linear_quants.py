@@ -1,0 +1,93 @@
+"""Moves the quant of a few rows, with its residual add and norm, into the linear that reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+
+import torch
+from torch import fx
+
+from fa_fused.common.report import LinearSite
+from fa_fused.graph.builder import Builder
+from fa_fused.graph.nodes import NoMatch, arguments, keeps_order, shape, source, value
+from fa_fused.match.linear import behind_reshapes
+from fa_fused.passes.linears import SITES
+from fa_kernels.linear.op import LINEAR
+from fa_kernels.linear.profit import gains_by_quantizing
+from fa_kernels.linear.spec import BLOCK, LinearInputs
+from fa_kernels.quant.op import QUANTIZE
+from fa_kernels.quant.scheme import QuantScheme
+
+_QUANT_OPTIONS = ("scheme", "producer", "eps", "weight_offset", "rounds")
+
+
+def fuse_linear_quants(builder: Builder, sites: list[LinearSite]) -> list[LinearSite]:
+    sites = list(sites)
+    for node in [node for node in builder.graph.nodes if SITES in node.meta]:
+        with contextlib.suppress(NoMatch):
+            name = _fuse(builder, node, _own_quant(node))
+            for index in node.meta[SITES]:
+                fused_with = (name, *sites[index].fused_with)
+                sites[index] = dataclasses.replace(sites[index], fused_with=fused_with)
+    return sites
+
+
+def _own_quant(node: fx.Node) -> fx.Node:
+    """The quant node whose codes and scales only ``node`` reads, if it can take its work."""
+    inputs, by_block = LinearInputs.from_flat(*node.args), node.kwargs["by_block"]
+    codes = behind_reshapes(inputs.x)
+    if node.kwargs["backend"] != "cuda" or not _is_result(codes, 0):
+        raise NoMatch
+    quant = source(codes)
+    given, (rows, depth) = arguments(quant), shape(inputs.x)
+    if given["backend"] != "cuda" or given["producer"] not in (None, "rms_norm"):
+        raise NoMatch
+    if shape(codes) != (rows, depth) or not (rows.is_Integer and depth.is_Integer):
+        raise NoMatch
+    scheme, scales = QuantScheme.parse(given["scheme"]), behind_reshapes(inputs.x_scale)
+    fits = {
+        "static": not by_block,
+        "tensor": not by_block and rows == 1,
+        "token": not by_block,
+        "group": by_block and scheme.group_size == BLOCK,
+    }
+    has_scales = scheme.is_static or (_is_result(scales, 1) and source(scales) is quant)
+    is_own = all(_is_result(item, 2) or _only_feeds(item, node) for item in quant.users)
+    if not (
+        fits[scheme.granularity] and has_scales and is_own and scheme.dtype == torch.float8_e4m3fn
+    ):
+        raise NoMatch
+    width = sum(value(weight.codes).shape[0] for weight in inputs.weights)
+    if not gains_by_quantizing(int(rows), int(depth), width):
+        raise NoMatch
+    return quant
+
+
+def _is_result(node: fx.Node, index: int) -> bool:
+    is_of_quant = node.target is operator.getitem and source(node).target is QUANTIZE
+    return is_of_quant and bool(node.args[1] == index)
+
+
+def _only_feeds(node: fx.Node, linear: fx.Node) -> bool:
+    """And only as its input, or as that input's scale."""
+    return node not in linear.args[2:] and all(
+        user is linear or (keeps_order(user) and _only_feeds(user, linear)) for user in node.users
+    )
+
+
+def _fuse(builder: Builder, node: fx.Node, quant: fx.Node) -> str:
+    given, inputs = arguments(quant), LinearInputs.from_flat(*node.args)
+    x_scale = inputs.x_scale if QuantScheme.parse(given["scheme"]).is_static else None
+    inputs = LinearInputs(given["x"], x_scale, inputs.weights, *quant.args[1:])
+    builder.anchor = node
+    options = {name: given[name] for name in _QUANT_OPTIONS}
+    fused = builder.call_anew(LINEAR, *inputs.flat(), **node.kwargs, **options)
+    results = {item: builder.item(fused, item.args[1]) for item in node.users}  # type: ignore[arg-type]
+    if given["other"]:
+        totals = [item for item in quant.users if _is_result(item, 2)]
+        results |= dict.fromkeys(totals, builder.item(fused, len(value(node))))
+    builder.replace(results)
+    steps = ["add"] * bool(given["other"]) + [given["producer"]] * bool(given["producer"])
+    return " + ".join([*steps, "quant"])

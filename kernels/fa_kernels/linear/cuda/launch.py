@@ -1,0 +1,87 @@
+"""Launches linear.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, power_of_two
+from fa_kernels.linear.cuda.schedule import THREADS, Tiling, block_count, shared_bytes
+from fa_kernels.linear.spec import BLOCK, MOST_WEIGHTS, LinearInputs, LinearSpec
+from fa_kernels.quant.cuda.quantize import ELEMENTS, row_constants, row_params
+from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.quant.spec import PRODUCERS, QuantInputs, QuantSpec
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.cuda_launch import launch
+from fa_kernels.runtime.nvrtc import Constants
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.tensor_map import TensorMap
+
+
+def multiply(
+    plan: Plan,
+    spec: LinearSpec,
+    inputs: LinearInputs,
+    outs: Sequence[Buffer],
+    total: Buffer | None,
+    tiling: Tiling,
+) -> None:
+    """``total`` is as in `QuantOutputs`."""
+    # The kernel's unused slots repeat the last weight.
+    weights = [*inputs.weights, *inputs.weights[-1:] * MOST_WEIGHTS][:MOST_WEIGHTS]
+    box = tiling.channels // 2 if spec.activation else tiling.channels
+    maps = [TensorMap(weight.codes, box, BLOCK) for weight in weights]
+    quant = spec.quant
+    of_quant = inputs.of_quant._replace(scale_or_bound=as_float32(plan, inputs.scale_or_bound))
+    if quant is None:  # its code is compiled all the same, for a stand-in
+        quant = QuantSpec(spec.rows, ELEMENTS, QuantScheme("static"), None, "static")
+        of_quant = QuantInputs(outs[0].view(1, ELEMENTS))
+    biases = [weight.bias for weight in weights]
+    constants = {
+        **row_constants(quant, of_quant, ELEMENTS),
+        **_constants(spec, tiling),
+        "Bias": next((bias.dtype for bias in biases if bias), torch.float32),
+    }
+    params: dict[str, Any] = {
+        "x_map": maps[0] if spec.quant else TensorMap(inputs.x, tiling.tokens, BLOCK),
+        "weight_maps": maps,
+        "weights_are_ready": int(spec.weights_are_ready),
+        "x_scale": inputs.x_scale,
+        "scales": [weight.scale for weight in weights],
+        "biases": biases,
+        "outs": [*outs, None, None][:MOST_WEIGHTS],
+        "x_scale_strides": broadcast_strides(inputs.x_scale, 2),
+        "scale_strides": [n for weight in weights for n in broadcast_strides(weight.scale, 2)],
+        "bias_strides": [broadcast_strides(bias, 1)[0] for bias in biases],
+        "widths": [weight.codes.shape[0] for weight in weights],
+    }
+    threads = THREADS + tiling.loaders
+    launch(
+        plan, "linear/cuda/linear.cu", constants, block_count(spec, tiling), threads,
+        shared_bytes(spec, tiling), tiling.splits, **params, **row_params(quant, of_quant, total),
+    )  # fmt: skip
+
+
+def _constants(spec: LinearSpec, tiling: Tiling) -> Constants:
+    lanes = THREADS // (power_of_two(spec.rows) if spec.quant else 1)
+    depth = ceil_div(spec.depth, tiling.pieces * BLOCK) * tiling.pieces * BLOCK
+    repeats = ceil_div(depth, ELEMENTS * lanes) if spec.quant else 1
+    return {
+        **{name.upper(): value for name, value in tiling._asdict().items()},
+        "Result": spec.dtype,
+        "DEPTH": spec.depth,
+        "BY_BLOCK": spec.by_block,
+        "QUANTIZES": spec.quant is not None,
+        "ACTIVATION": PRODUCERS.index(spec.activation) if spec.activation else -1,
+        "ACROSS": tiling.across,
+        "TURNS": tiling.turns,
+        "TILES": tiling.tiles,
+        "THREADS": THREADS,
+        "LOADERS": tiling.loaders,
+        "SHARED_BYTES": shared_bytes(spec, tiling),
+        "LANES": lanes,
+        "REPEATS": repeats,
+        "ROW_VECTORS": lanes * repeats,
+    }

@@ -1,0 +1,104 @@
+"""Picks the backend of FP8 linears that share an input, and adds their launches to a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from fa_kernels.common.layout import vectorizable
+from fa_kernels.linear import reference, vendor
+from fa_kernels.linear.cuda.schedule import DEEPEST_BY_BLOCK, tiling_for
+from fa_kernels.linear.profit import most_rows
+from fa_kernels.linear.spec import LinearInputs, LinearSpec
+from fa_kernels.quant.dispatch import plan_quant
+from fa_kernels.quant.reference import produced
+from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.nvrtc import missing_compiler
+from fa_kernels.runtime.plan import Plan
+from fa_kernels.runtime.target import Target, has_triton
+
+_BACKENDS = ("cuda", "triton", "reference")  # each is the spare of the one before it
+
+
+def unsupported_linear(backend: str, spec: LinearSpec, target: Target | None) -> str | None:
+    """Why ``cuda`` or ``triton`` cannot multiply there, whatever the rows, or None if it can."""
+    if target is None:
+        return "the tensors are not on an NVIDIA GPU"
+    if not target.has_fp8:
+        return f"{target} has no FP8 instructions"
+    if backend == "triton":
+        return None if has_triton() else "Triton is not installed"
+    if target.capability != 90:
+        return f"our CUDA matmul is for sm90, and this is {target}"
+    if spec.has_e5m2:
+        return "our CUDA matmul takes only e4m3"
+    if any(size % 16 for size in (spec.depth, *spec.widths)):
+        return "our CUDA matmul takes weights whose sizes are multiples of 16"
+    if spec.by_block and spec.depth > DEEPEST_BY_BLOCK:
+        return f"our CUDA matmul takes block scales up to a depth of {DEEPEST_BY_BLOCK}"
+    return missing_compiler()
+
+
+def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str) -> list[Buffer]:
+    """The results, and last the sum under a norm. On a CPU, ``triton`` is its interpreter."""
+    if backend == "auto":
+        gains = spec.rows <= most_rows(spec) and not unsupported_linear("cuda", spec, plan.target)
+        backend = "cuda" if gains else "torch"
+    if not spec.rows:
+        backend = "reference"
+    if backend != "torch":
+        kind = spec.depth, spec.widths, spec.by_block, spec.activation, spec.quant
+        backend = plan.choose("linear", kind, _BACKENDS[_BACKENDS.index(backend) :])
+    if backend != "cuda" and (spec.quant or spec.activation):
+        return _with_neighbours_apart(plan, spec, inputs, backend)
+    outs = [plan.empty((spec.rows, width), spec.dtype) for width in spec.result_widths]
+    if backend == "reference":
+        for weight, out in zip(inputs.weights, outs, strict=True):
+            plan.call(reference.product, *inputs[:2], weight, spec.by_block, spec.dtype, result=out)
+        return outs
+    spec, inputs = _aligned(plan, spec, inputs)
+    if backend == "cuda":
+        from fa_kernels.linear.cuda import launch as cuda
+
+        assert plan.target is not None
+        total = inputs.other and plan.empty(inputs.x.shape, inputs.x.dtype)
+        cuda.multiply(plan, spec, inputs, outs, total, tiling_for(spec, plan.target))
+        return [*outs, total] if total else outs
+    if backend == "triton":
+        from fa_kernels.linear.triton import linear as triton
+
+        triton.multiply(plan, spec, inputs, outs)
+    else:
+        vendor.multiply(plan, spec, inputs, outs)
+    return outs
+
+
+def _aligned(plan: Plan, spec: LinearSpec, inputs: LinearInputs) -> tuple[LinearSpec, LinearInputs]:
+    x = inputs.x if spec.quant else vectorizable(plan, inputs.x)
+    weights = tuple(
+        [each._replace(codes=vectorizable(plan, each.codes)) for each in inputs.weights]
+    )
+    if weights != inputs.weights:  # a copy may still be running
+        spec = dataclasses.replace(spec, weights_are_ready=False)
+    return spec, inputs._replace(x=x, weights=weights)
+
+
+def _with_neighbours_apart(
+    plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
+) -> list[Buffer]:
+    total = None
+    if quant := spec.quant:
+        outputs = empty_quant_outputs(plan.empty, inputs.of_quant, quant.scheme, quant.producer)
+        plan_quant(plan, outputs, inputs.of_quant, quant.scheme, quant.producer, backend)
+        codes, scales, total = outputs
+        if inputs.x_scale is None:
+            inputs = inputs._replace(x_scale=scales if scales.shape else scales.view(1, 1))
+        inputs = LinearInputs(codes, inputs.x_scale, inputs.weights)
+    outs = plan_linear(
+        plan, dataclasses.replace(spec, quant=None, activation=None), inputs, backend
+    )
+    if spec.activation:
+        gated = QuantInputs(outs[0], other=outs[1])
+        outs = [plan.empty(outs[0].shape, spec.dtype)]
+        plan.call(produced, gated, Producer(spec.activation), None, result=outs[0])
+    return [*outs, total] if total else outs

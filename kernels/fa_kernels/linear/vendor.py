@@ -1,0 +1,57 @@
+"""Leaves each product to ``torch._scaled_mm``, with its scales in the form that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.common.layout import broadcast_strides, ceil_div
+from fa_kernels.linear.spec import LinearInputs, LinearSpec
+from fa_kernels.runtime.buffer import Buffer
+from fa_kernels.runtime.plan import Plan
+
+
+def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[Buffer]) -> None:
+    x, x_scale = inputs.x, inputs.x_scale
+    rows = ceil_div(spec.rows, 4) * 4 if spec.by_block else spec.rows  # as cuBLAS needs them
+    if spec.by_block:
+        x, x_scale = _laid_out(plan, x, rows, (0, 1)), _laid_out(plan, x_scale, rows, (1, 0))
+    elif not _is_by_tensor(inputs):
+        x_scale = _column(plan, x_scale, rows)
+    for (codes, scale, bias), out in zip(inputs.weights, outs, strict=True):
+        if spec.by_block:  # `_scaled_mm_v2` has them padded
+            scale = scale.as_strided((scale.shape[0], x_scale.shape[1]), scale.strides)
+        elif not _is_by_tensor(inputs):
+            scale = _column(plan, scale, codes.shape[0])
+        operands = x, codes.transpose(0, 1), x_scale, scale.transpose(0, 1), bias
+        plan.call(_product, spec.rows, *operands, None, spec.dtype, spec.fast_accum, result=out)
+
+
+def _product(rows: int, *arguments: Any) -> Tensor:
+    product = torch._scaled_mm(*arguments)
+    return product if len(product) == rows else product[:rows]
+
+
+def _is_by_tensor(inputs: LinearInputs) -> bool:
+    """Only the call by row takes a bias in fp32."""
+    return inputs.x_scale.numel() == 1 and all(
+        scale.numel() == 1 and (bias is None or bias.dtype.itemsize == 2)
+        for _, scale, bias in inputs.weights
+    )
+
+
+def _column(plan: Plan, scale: Buffer, length: int) -> Buffer:
+    column = scale.as_strided((length, 1), (broadcast_strides(scale, 2)[0], 1))
+    return column if column.is_contiguous() else plan.copy(column)
+
+
+def _laid_out(plan: Plan, x: Buffer, rows: int, order: tuple[int, int]) -> Buffer:
+    """Rows that are added hold anything: their results are dropped."""
+    if rows == x.shape[0] and x.transpose(0, order[0]).is_contiguous():
+        return x
+    copy = plan.empty((rows, x.shape[1]), x.dtype, order)
+    plan.call(Tensor.copy_, copy.as_strided(x.shape, copy.strides), x)
+    return copy

@@ -1,0 +1,224 @@
+"""The FP8 matmul kernels against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fa_kernels.linear.cuda import schedule
+from fa_kernels.linear.dispatch import plan_linear
+from fa_kernels.linear.op import LINEAR
+from fa_kernels.linear.profit import most_rows
+from fa_kernels.linear.spec import LinearInputs, LinearSpec, Weight, describe
+from fa_kernels.quant.op import QUANTIZE
+from fa_kernels.runtime.target import NAMED_TARGETS
+from support import linears, numerics, planning
+from support.compiling import DEVICE
+
+BF16, SM90 = torch.bfloat16, NAMED_TARGETS["sm90"]
+CUDA = pytest.param("cuda", marks=pytest.mark.hopper)
+BACKENDS = ["reference", "triton", CUDA]
+# One rounding of the result. Hopper's MMA also cuts its own sums short, by about 1e-4.
+ROUNDING = {BF16: 2.3e-3, torch.float16: 3.5e-4, torch.float32: 2.5e-4}
+
+
+def random_inputs(rows, depth, widths, form="row", bias=None, **options):
+    weights = [
+        Weight(
+            *linears.random_weight(width, depth, form, **options),
+            bias and torch.randn(width).to(DEVICE, bias),
+        )
+        for width in widths
+    ]
+    return LinearInputs(*linears.random_codes(rows, depth, form), tuple(weights))
+
+
+def multiply(backend, inputs, dtype=BF16, **options):
+    return planning.run(plan_linear, describe(inputs, dtype=dtype, **options), inputs, backend)
+
+
+def exact(inputs):
+    return [
+        linears.exact(inputs.x, codes.T, inputs.x_scale, scale.T, bias)
+        for codes, scale, bias in inputs.weights
+    ]
+
+
+def check(backend, inputs, dtype=BF16, **options):
+    results = multiply(backend, inputs, dtype, **options)
+    for result, expected in zip(results, exact(inputs), strict=True):
+        assert result.dtype == dtype and result.is_contiguous()
+        assert numerics.relative_error(result, expected) < ROUNDING[dtype]
+        # One wrong element would hide in that sum.
+        assert ((result - expected).abs() <= expected.abs().amax(1, True) / 200).all()
+    return results
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("form", ["tensor", "row", "block"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "widths"),
+    [(1, 16, [400]), (3, 400, [272, 144, 144]), (33, 272, [48, 160]), (130, 256, [144])],
+)
+def test_any_sizes(backend, form, rows, depth, widths):
+    check(backend, random_inputs(rows, depth, widths, form, BF16), by_block=form == "block")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_result_dtypes_and_a_bias_on_one_weight(backend, dtype):
+    inputs = random_inputs(9, 256, [64, 96], bias=dtype)
+    weights = inputs.weights[0]._replace(bias=None), inputs.weights[1]
+    check(backend, inputs._replace(weights=weights), dtype)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_e5m2_and_sizes_that_only_a_cpu_takes(backend):
+    check(backend, random_inputs(20, 100, [70], dtype=torch.float8_e5m2))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("offset", [16, 1])
+def test_strided_and_misaligned_operands(backend, offset):
+    x, x_scale, [(codes, scale, bias)], *_ = random_inputs(10, 512, [512], "block", BF16)
+    weight = Weight(codes[::2, offset : offset + 256], scale[::2, ::2], bias[::2])
+    x_scale = x_scale.T.contiguous().T[::2, :2]
+    check(backend, LinearInputs(x[::2, offset : offset + 256], x_scale, (weight,)), by_block=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_rows(backend):
+    results = multiply(backend, random_inputs(0, 64, [32, 16]))
+    assert [result.shape for result in results] == [(0, 32), (0, 16)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_nan_stays_in_its_row_or_its_channel(backend):
+    inputs = random_inputs(5, 272, [48])
+    inputs.x.view(torch.uint8)[4, 271] = inputs.weights[0].codes.view(torch.uint8)[47, 0] = 0x7F
+    expected = torch.zeros(5, 48, dtype=torch.bool)
+    expected[4], expected[:, 47] = True, True
+    assert torch.equal(multiply(backend, inputs)[0].isnan().cpu(), expected)
+
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("activation", "form", "rows"),
+    [("silu", "row", 2), ("gelu", "block", 40), ("gelu_tanh", "tensor", 9)],
+)
+def test_a_gate(backend, activation, form, rows):
+    inputs = random_inputs(rows, 272, [304, 304], form, BF16)
+    (result,) = multiply(backend, inputs, activation=activation, by_block=form == "block")
+    gate, up = (each.to(BF16).double() for each in exact(inputs))
+    assert numerics.relative_error(result, ACTIVATIONS[activation](gate) * up) < 2 * ROUNDING[BF16]
+
+
+@pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("triton", marks=pytest.mark.gpu), CUDA]
+)
+@pytest.mark.parametrize(
+    ("scheme", "rows", "depth", "norm"),
+    [
+        ("token", 1, 14336, False),
+        ("token", 3, 400, True),
+        ("tensor", 1, 4096, True),
+        ("static", 4, 576, True),
+        ("group group_size=128", 2, 4224, True),
+    ],
+)
+def test_a_quant_inside_gives_what_the_two_nodes_do(backend, scheme, rows, depth, norm):
+    x, other = torch.randn(2, rows, depth).to(DEVICE, BF16)
+    given = torch.full((1, 1), 0.02, device=DEVICE) if scheme == "static" else None
+    rest = (given, other, x[0] + 1) if norm else (given, None, None)
+    options = {"scheme": scheme, "producer": "rms_norm" if norm else None, "eps": 1e-5}
+    codes, scales, total = QUANTIZE(x, *rest, **options, backend=backend)
+    form = "block" if "group" in scheme else "row"
+    weights = random_inputs(rows, depth, [160, 48], form).weights
+    results = LINEAR(
+        *LinearInputs(x, given, weights, *rest).flat(), dtype=BF16, by_block=form == "block",
+        backend=backend, strict=True, **options,
+    )  # fmt: skip
+    assert torch.equal(results.pop(), total) if norm else len(results) == 2
+    expected = exact(LinearInputs(codes, scales if given is None else given, weights))
+    # The norm's sum has another order, which may move a code by one step.
+    assert max(map(numerics.relative_error, results, expected)) < 2 * ROUNDING[BF16]
+
+
+@pytest.mark.parametrize(
+    ("form", "rows"),
+    [
+        ("tensor", 7),
+        pytest.param("row", 7, marks=pytest.mark.gpu),
+        pytest.param("block", 7, marks=pytest.mark.hopper),
+        pytest.param("block", 8, marks=pytest.mark.hopper),
+    ],
+)
+def test_torchs_own_kernels_take_our_operands(form, rows):
+    inputs = random_inputs(rows, 512, [256, 128], form)
+    check("torch", inputs, by_block=form == "block")
+    if form == "row":
+        check("torch", inputs._replace(x_scale=inputs.x_scale[:1]))
+
+
+SHAPES = [(4096, (4096, 1024, 1024)), (4096, (14336, 14336)), (14336, (4096,)), (576, (576,))]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("depth", "widths"), SHAPES)
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [(1, "row"), (32, "block"), (50, "row"), (128, "row"), (128, "block"), (700, "row")],
+)
+def test_model_shapes_repeat_and_are_no_worse_than_torchs(rows, form, depth, widths):
+    inputs, by_block = random_inputs(rows, depth, widths, form), form == "block"
+    results = check("cuda", inputs, by_block=by_block)
+    for _ in range(3):
+        assert all(map(torch.equal, results, multiply("cuda", inputs, by_block=by_block)))
+    if depth % 512 == 0:
+        theirs, expected = multiply("torch", inputs, by_block=by_block)[0], exact(inputs)[0]
+        errors = [numerics.relative_error(each, expected) for each in (results[0], theirs)]
+        assert errors[0] <= 1.01 * errors[1]
+
+
+@pytest.mark.hopper
+def test_a_weight_that_the_kernel_before_is_still_writing():
+    """Under PDL the matmul starts before that quant has ended."""
+    inputs = random_inputs(4, 4096, [8192])
+    for seed in range(5):
+        torch.manual_seed(seed)
+        weight = torch.randn(8192, 4096, device=DEVICE, dtype=BF16)
+        torch.cuda._sleep(10_000_000)  # so that both are queued before the first starts
+        codes, scales, _ = QUANTIZE(weight, None, None, None, scheme="token")
+        fresh = inputs._replace(weights=(Weight(codes, scales),))
+        (result,) = LINEAR(*fresh.flat(), dtype=BF16, backend="cuda")
+        assert numerics.relative_error(result, exact(fresh)[0]) < ROUNDING[BF16]
+
+
+def test_auto_follows_the_rows():
+    def launches(rows):
+        inputs = random_inputs(rows, 256, [64, 64])
+        spec = describe(inputs, dtype=BF16)
+        plan, _ = planning.plan_of(plan_linear, spec, inputs, "auto", target=SM90)
+        assert plan.scratch_bytes == 0
+        return planning.kernel_names(plan)
+
+    most = most_rows(LinearSpec(1, 256, (64, 64), BF16))
+    assert [launches(rows) for rows in (1, most, most + 1)] == [["linear.cu"], ["linear.cu"], []]
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+@pytest.mark.parametrize("depth", [16, 400, 4096, 53248, schedule.DEEPEST_BY_BLOCK])
+def test_every_size_has_a_tiling_that_fits(depth, by_block):
+    for rows in (1, *schedule.ROW_BUCKETS, 100_000):
+        for widths in [(16,), (576, 192, 192), (14336, 14336), (262144,)]:
+            activation = "silu" if len(widths) == 2 else None
+            spec = LinearSpec(rows, depth, widths, BF16, by_block, activation)
+            tiling = schedule.tiling_for(spec, SM90)
+            assert schedule.shared_bytes(spec, tiling) <= SM90.shared_memory
+            assert tiling.splits <= -(-depth // (128 * tiling.pieces)), "a block would be idle"
