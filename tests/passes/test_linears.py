@@ -291,10 +291,8 @@ def test_one_dynamic_graph_serves_all_rows_and_sees_updates_in_place(form):
             model.c.copy_(codes), model.b_scale.copy_(scale)
             assert_close(compiled(x), linears.eagerly(model, x))
     last = explain(model, tensors(7)[0], dynamic=True).linears[-1]
-    assert (last.backend, len(last.fused_with)) == (
-        "cuda",
-        1,
-    ) and "many rows" in last.reason
+    assert last.backend == "cuda" and len(last.fused_with) == 1
+    assert "many rows" in last.reason
 
 
 def test_weights_are_loaded_early_only_if_nothing_can_be_writing_them():

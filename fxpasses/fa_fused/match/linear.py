@@ -20,6 +20,7 @@ from fa_fused.graph.nodes import (
     expression,
     is_float_cast,
     keeps_order,
+    known_size,
     shape,
     source,
     value,
@@ -84,7 +85,8 @@ def _scales(
     fits = {
         "tensor": _count(a) == _count(b) == 1,
         "row": (shape(a), shape(b)) == ((rows, 1), (1, width)),
-        "block": shape(a) == (rows, pieces)
+        "block": shape(a)[:-1] == (rows,)
+        and known_size(shape(a)[-1]) in (pieces, None)  # torch has checked a symbolic one
         and shape(b) in ((pieces, blocks), (sympy.ceiling(pieces / 4) * 4, blocks)),
     }
     form = next((form for form in forms if fits[form]), None)

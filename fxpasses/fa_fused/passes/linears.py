@@ -88,7 +88,8 @@ def _spec_of(matmuls: list[Matmul]) -> LinearSpec:
 
 
 def _sizes(matmuls: list[Matmul]) -> list[sympy.Expr]:
-    return [*shape(matmuls[0].x), *(shape(each.weight.codes)[0] for each in matmuls)]
+    widths, depths = zip(*(shape(each.weight.codes) for each in matmuls), strict=True)
+    return [shape(matmuls[0].x)[0], depths[0], *widths]
 
 
 def _check_support(matmul: Matmul, settings: Settings) -> None:
