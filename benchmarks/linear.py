@@ -77,9 +77,10 @@ def linears(x: Tensor, weights: list[Scaled]) -> list[Tensor]:
 def layer(x: Tensor, residual: Tensor, norm: Tensor, weights: list[list[Scaled]]) -> list[Tensor]:
     residual = residual + x
     q, k, v = linears(F.rms_norm(residual, norm.shape, norm, 1e-5), weights[0])
-    residual = residual + linears(q, weights[1])[0]
+    attended = q * (k * v).repeat(1, q.shape[1] // k.shape[1])  # stands for attention
+    residual = residual + linears(attended, weights[1])[0]
     gate, up = linears(F.rms_norm(residual, norm.shape, norm, 1e-5), weights[2])
-    return [*linears(F.silu(gate) * up, weights[3]), residual, k, v]
+    return [*linears(F.silu(gate) * up, weights[3]), residual]
 
 
 def compiled(function: Callable[..., Any], dynamic: bool | None = False, **settings: Any) -> Any:
@@ -165,6 +166,7 @@ def measure_layer(model: str, graph: str, all_rows: list[int]) -> list[dict[str,
     for function in functions.values():
         for head in inputs.values():
             function(*head, sets[0])
+        torch.cuda.empty_cache()
     torch.cuda.synchronize()
     harness.wait_for_all()
     results = []

@@ -1,6 +1,7 @@
 """Quantizes SmolLM2 to FP8 with torchao, compiles it with fa_fused, and generates text."""
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -93,7 +94,7 @@ def main(name: str) -> None:
     print(f"\n{report}\n\nThe first layer, from attention to the output projection:")
     lines = report.graphs[0].splitlines()
     first = next(index for index, line in enumerate(lines) if "fa_fused.attention" in line)
-    last = next(index for index in range(first, len(lines)) if "_scaled_mm" in lines[index])
+    last = next(i for i in range(first, len(lines)) if re.search(r"_scaled_mm|\.linear", lines[i]))
     print(*(f"  {line}" for line in lines[first : last + 1]), "", sep="\n")
 
     with progress("Loading it from the compile cache"):

@@ -200,7 +200,7 @@ def test_a_tensor_map_is_encoded_on_a_thread_that_has_no_context(monkeypatch):
     monkeypatch.setattr(driver, "cuTensorMapEncodeTiled", encode)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", contexts.append)
-    encoded = on_a_new_thread(tensor_map._encoded.__wrapped__, (8, 128), (128, 1), 8, 0)
+    encoded = on_a_new_thread(tensor_map._encoded.__wrapped__, (8, 128), (128, 1), 8, 128, 0)
     assert (len(encoded), contexts) == (tensor_map.SIZE, [3])
 
 

@@ -115,12 +115,12 @@ def unpack(codes, scales):
 
 def project(x, *tensors):
     weights = tensors[:2], tensors[2:]
-    normed = F.rms_norm(x + x.flip(1), x.shape[1:], eps=1e-6)
-    return [linears.linear(normed, weight, "tensor") for weight in weights]
+    normed = F.rms_norm(x, x.shape[1:], eps=1e-6)
+    return [linears.linear(normed, weight, "static") for weight in weights]
 
 
 def project_inputs():
-    weights = [x for width in (32, 64) for x in linears.random_weight(width, 64, "tensor")]
+    weights = [x for width in (32, 64) for x in linears.random_weight(width, 64, "static")]
     return torch.randn(1, 64).to(DEVICE, torch.bfloat16), *weights
 
 

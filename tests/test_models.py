@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fa_fused
-from support import numerics, routes
+from support import linears, numerics, routes
 from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
 
 transformers = pytest.importorskip("transformers")
@@ -66,6 +66,20 @@ def test_llama_prefill(recipe):
     ]
     assert "48,48]" not in report.graphs[0]
     expected = model(tokens, use_cache=False).last_hidden_state
+    assert numerics.relative_error(report.output.last_hidden_state, expected) < 1.5 * FP8_MODEL
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "token"])
+def test_a_decoded_layer_has_four_linear_nodes(recipe):
+    model = tiny_llama()
+    quantize(model, recipe)
+    tokens = torch.randint(64, (1, 1), device=DEVICE)
+    report = fa_fused.explain(model, strict=True, **PLAN)(tokens, use_cache=False)
+    assert [site.backend for site in report.linears] == ["cuda"] * 14
+    nodes = [line for line in report.graphs[0].splitlines() if "fa_fused.linear" in line]
+    assert ["feeds_attention" in line for line in nodes] == [True, False, False, False] * 2
+    assert ["activation='silu'" in line for line in nodes] == [False, False, True, False] * 2
+    expected = linears.eagerly(lambda: model(tokens, use_cache=False).last_hidden_state)
     assert numerics.relative_error(report.output.last_hidden_state, expected) < 1.5 * FP8_MODEL
 
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fa_kernels.linear import dispatch
 from fa_kernels.linear.cuda import schedule
 from fa_kernels.linear.dispatch import plan_linear
 from fa_kernels.linear.op import LINEAR
-from fa_kernels.linear.profit import most_rows
+from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec, Weight, describe
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.runtime.target import NAMED_TARGETS
@@ -166,7 +167,7 @@ def test_torchs_own_kernels_take_our_operands(form, rows):
         check("torch", inputs._replace(x_scale=inputs.x_scale[:1]))
 
 
-SHAPES = [(4096, (4096, 1024, 1024)), (4096, (14336, 14336)), (14336, (4096,)), (576, (576,))]
+SHAPES = [(4096, (4096, 1024, 1024)), (3584, (18944, 18944)), (14336, (4096,)), (576, (576,))]
 
 
 @pytest.mark.hopper
@@ -184,6 +185,26 @@ def test_model_shapes_repeat_and_are_no_worse_than_torchs(rows, form, depth, wid
         theirs, expected = multiply("torch", inputs, by_block=by_block)[0], exact(inputs)[0]
         errors = [numerics.relative_error(each, expected) for each in (results[0], theirs)]
         assert errors[0] <= 1.01 * errors[1]
+
+
+TILINGS = [
+    schedule.Tiling(8, 40, splits=1, peers=1, pieces=4, stages=2),
+    schedule.Tiling(16, 144, splits=4, peers=1, stages=3),
+    schedule.Tiling(32, 144, splits=1, peers=2, stages=3, resident=2),
+    schedule.Tiling(32, 32, splits=2, peers=2, pieces=2, stages=4),
+    schedule.Tiling(64, 64, splits=2, peers=4, stages=4),
+    schedule.Tiling(128, 128, splits=3, peers=2, stages=3),
+    schedule.Tiling(128, 240, splits=1, peers=4, stages=4),
+]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("form", ["row", "block"])
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: "-".join(map(str, tiling)))
+def test_every_kind_of_cluster_with_ragged_edges(tiling, form, monkeypatch):
+    monkeypatch.setattr(dispatch, "tiling_for", lambda *_: tiling)
+    for rows, widths in [(tiling.tokens - 3, [400, 144, 16]), (tiling.tokens + 1, [272])]:
+        check("cuda", random_inputs(rows, 2448, widths, form, BF16), by_block=form == "block")
 
 
 @pytest.mark.hopper
@@ -208,8 +229,21 @@ def test_auto_follows_the_rows():
         assert plan.scratch_bytes == 0
         return planning.kernel_names(plan)
 
-    most = most_rows(LinearSpec(1, 256, (64, 64), BF16))
-    assert [launches(rows) for rows in (1, most, most + 1)] == [["linear.cu"], ["linear.cu"], []]
+    assert [launches(rows) for rows in (1, 128, 5000)] == [["linear.cu"], ["linear.cu"], []]
+
+
+@pytest.mark.parametrize(
+    ("widths", "depth", "rows", "is_ours"),
+    [
+        ((14336, 14336), 4096, 128, True),
+        ((14336, 14336), 4096, 256, False),
+        ((4096, 1024, 1024), 4096, 512, True),
+        ((4096,), 14336, 1024, False),
+        ((576, 192, 192), 576, 1024, True),
+    ],
+)
+def test_auto_picks_what_was_measured_as_faster(widths, depth, rows, is_ours):
+    assert beats_torch(LinearSpec(rows, depth, widths, BF16), SM90) == is_ours
 
 
 @pytest.mark.parametrize("by_block", [False, True])

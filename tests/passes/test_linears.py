@@ -225,7 +225,7 @@ def test_scaled_mm_v2(form):
     [
         ({"linear_backend": "torch"}, 1, "linear_backend is 'torch'"),
         ({"skip_layers": "*"}, 1, "skip_layers names it"),
-        ({}, 5000, "torch's own kernel is as fast above"),
+        ({}, 5000, "torch's own kernel is as fast at 5000 rows"),
         ({"target": "sm89"}, 1, "our CUDA matmul is for sm90, and this is sm89"),
     ],
 )

@@ -29,7 +29,7 @@ def random_weight(width, depth, form, **options):
     return codes, scale * (8 / depth**0.5)
 
 
-def exact(x, codes, x_scale, scale, bias=None, out_dtype=torch.float64, **_):
+def exact(x, codes, scale_a, scale_b, bias=None, out_dtype=torch.float64, **_):
     """Takes what ``torch._scaled_mm`` does. Shares no code with `reference`."""
 
     def real(codes, scale):
@@ -41,7 +41,7 @@ def exact(x, codes, x_scale, scale, bias=None, out_dtype=torch.float64, **_):
         ]
         return codes.double() * scale[indices[0][:, None], indices[1]]
 
-    product = real(x, x_scale) @ real(codes, scale)
+    product = real(x, scale_a) @ real(codes, scale_b)
     return (product if bias is None else product + bias).to(out_dtype)
 
 
@@ -62,7 +62,7 @@ def operands(x, weight, form):
         x, x_scale = programs.static(rows, torch.full((1, 1), 0.02, device=x.device))
     else:
         x, x_scale = (programs.per_token if form == "row" else programs.per_tensor)(rows)
-    return x, codes.T, x_scale, scale.T
+    return x, codes.T, x_scale, scale.T.reshape(()) if x_scale.ndim == 0 else scale.T
 
 
 def linear(x, weight, form="row", bias=None):

@@ -59,8 +59,7 @@ def _own_quant(node: fx.Node) -> fx.Node:
         fits[scheme.granularity] and has_scales and is_own and scheme.dtype == torch.float8_e4m3fn
     ):
         raise NoMatch
-    width = sum(value(weight.codes).shape[0] for weight in inputs.weights)
-    if not gains_by_quantizing(int(rows), int(depth), width):
+    if not gains_by_quantizing(int(rows), int(depth)):
         raise NoMatch
     return quant
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 import sympy
@@ -18,7 +20,7 @@ from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, is_view, known_s
 from fa_fused.match.linear import Matmul, behind_reshapes, match_gate, match_matmul
 from fa_kernels.linear.dispatch import unsupported_linear
 from fa_kernels.linear.op import LINEAR
-from fa_kernels.linear.profit import most_rows
+from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import MOST_WEIGHTS, LinearInputs, LinearSpec
 
 SITES = "fa_fused_linears"  # in a linear node's meta: the indices of its matmuls in the report
@@ -82,9 +84,10 @@ def _spec_of(matmuls: list[Matmul]) -> LinearSpec:
     first, codes = matmuls[0], [each.weight.codes for each in matmuls]
     rows, depth, *widths = (known_size(size) or 128 for size in _sizes(matmuls))
     has_e5m2 = torch.float8_e5m2 in map(dtype, (first.x, *codes))
-    return LinearSpec(
-        rows, depth, tuple(widths), dtype(first.result), first.by_block, has_e5m2=has_e5m2
-    )
+    scales = [first.x_scale, *(each.weight.scale for each in matmuls)]
+    by_tensor = all(shape(scale) == (1, 1) for scale in scales)
+    spec = LinearSpec(rows, depth, tuple(widths), dtype(first.result), first.by_block)
+    return dataclasses.replace(spec, has_e5m2=has_e5m2, by_tensor=by_tensor)
 
 
 def _sizes(matmuls: list[Matmul]) -> list[sympy.Expr]:
@@ -102,15 +105,15 @@ def _check_support(matmul: Matmul, settings: Settings) -> None:
 
 
 def _choose(matmuls: list[Matmul], settings: Settings) -> _Choice:
-    _, emulate = settings.target_for(value(matmuls[0].x).device)
+    target, emulate = settings.target_for(value(matmuls[0].x).device)
     if settings.linear_backend != "auto":
         return _Choice(settings.linear_backend, emulate)
     if not all(size.is_Integer for size in _sizes(matmuls)):
         return _Choice("auto", emulate, "torch's own kernel takes the calls that have many rows")
     spec = _spec_of(matmuls)
-    if spec.rows <= (most := most_rows(spec)):
+    if target and beats_torch(spec, target):
         return _Choice("cuda", emulate)
-    return _Choice("torch", reason=f"torch's own kernel is as fast above {most} rows")
+    return _Choice("torch", reason=f"torch's own kernel is as fast at {spec.rows} rows")
 
 
 def _joins(matmul: Matmul, group: list[Matmul]) -> bool:
@@ -159,6 +162,15 @@ def _is_constant(weight: fx.Node) -> bool:
     return origin.op in ("placeholder", "get_attr") and not is_written
 
 
+def _feeds_attention(node: fx.Node) -> bool:
+    """Or a cache write. Quants and later linears are not nodes of ours yet."""
+    return any(
+        getattr(user.target, "namespace", None) == LINEAR.namespace
+        or ((is_view(user) or user.target is operator.getitem) and _feeds_attention(user))
+        for user in node.users
+    )
+
+
 def _lower(
     builder: Builder, group: Group, choice: _Choice, later: set[fx.Node], strict: bool
 ) -> tuple[str, ...]:
@@ -177,6 +189,7 @@ def _lower(
         fast_accum=first.fast_accum,
         # A linear lets the next kernel start only when all that came before itself has ended.
         weights_are_ready=first.x in later and all(_is_constant(each.codes) for each in weights),
+        feeds_attention=any(_feeds_attention(each.result) for each in matmuls),
         activation=gate and gate.activation,
         backend=choice.backend,
         emulate=choice.emulate,

@@ -7,7 +7,7 @@ import dataclasses
 from fa_kernels.common.layout import vectorizable
 from fa_kernels.linear import reference, vendor
 from fa_kernels.linear.cuda.schedule import DEEPEST_BY_BLOCK, tiling_for
-from fa_kernels.linear.profit import most_rows
+from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec
 from fa_kernels.quant.dispatch import plan_quant
 from fa_kernels.quant.reference import produced
@@ -42,8 +42,8 @@ def unsupported_linear(backend: str, spec: LinearSpec, target: Target | None) ->
 def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str) -> list[Buffer]:
     """The results, and last the sum under a norm. On a CPU, ``triton`` is its interpreter."""
     if backend == "auto":
-        gains = spec.rows <= most_rows(spec) and not unsupported_linear("cuda", spec, plan.target)
-        backend = "cuda" if gains else "torch"
+        target = None if unsupported_linear("cuda", spec, plan.target) else plan.target
+        backend = "cuda" if target and beats_torch(spec, target) else "torch"
     if not spec.rows:
         backend = "reference"
     if backend != "torch":

@@ -76,6 +76,7 @@ LINEAR = define(
     " Tensor? weight1, Tensor? scale1, Tensor? bias1, Tensor? weight2, Tensor? scale2,"
     " Tensor? bias2, Tensor? scale_or_bound, Tensor? other, Tensor? norm_weight, *,"
     " ScalarType dtype, bool by_block=False, bool fast_accum=False, bool weights_are_ready=False,"
+    " bool feeds_attention=False,"
     " str? activation=None, str? scheme=None, str? producer=None, float eps=0.0,"
     " float weight_offset=0.0, bool rounds=True, str backend='auto', str? emulate=None,"
     " bool strict=False) -> Tensor[]",

@@ -62,9 +62,11 @@ class LinearSpec:
     activation: str | None = None
     quant: QuantSpec | None = None
     has_e5m2: bool = False
+    by_tensor: bool = False  # all scales are single numbers
     fast_accum: bool = False  # only torch's kernels take that shortcut
     # No kernel that may still be running writes the weights, so they can be loaded under PDL.
     weights_are_ready: bool = False
+    feeds_attention: bool = False
 
     @property
     def result_widths(self) -> tuple[int, ...]:
@@ -76,4 +78,7 @@ def describe(inputs: LinearInputs, **options: Any) -> LinearSpec:
     codes = [weight.codes for weight in inputs.weights]
     has_e5m2 = any([x.dtype == torch.float8_e5m2 for x in (inputs.x, *codes)])
     widths = tuple([x.shape[0] for x in codes])
-    return LinearSpec(inputs.x.shape[0], inputs.x.shape[1], widths, has_e5m2=has_e5m2, **options)
+    scales = [inputs.x_scale, *(weight.scale for weight in inputs.weights)]
+    by_tensor = all([scale is not None and scale.numel() == 1 for scale in scales])
+    rows, depth = inputs.x.shape
+    return LinearSpec(rows, depth, widths, has_e5m2=has_e5m2, by_tensor=by_tensor, **options)

@@ -17,14 +17,17 @@ from fa_kernels.runtime.plan import Plan
 def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[Buffer]) -> None:
     x, x_scale = inputs.x, inputs.x_scale
     rows = ceil_div(spec.rows, 4) * 4 if spec.by_block else spec.rows  # as cuBLAS needs them
+    # Only the call by row takes a bias in fp32.
+    biases = [weight.bias for weight in inputs.weights if weight.bias]
+    by_tensor = spec.by_tensor and all(bias.dtype.itemsize == 2 for bias in biases)
     if spec.by_block:
         x, x_scale = _laid_out(plan, x, rows, (0, 1)), _laid_out(plan, x_scale, rows, (1, 0))
-    elif not _is_by_tensor(inputs):
+    elif not by_tensor:
         x_scale = _column(plan, x_scale, rows)
     for (codes, scale, bias), out in zip(inputs.weights, outs, strict=True):
         if spec.by_block:  # `_scaled_mm_v2` has them padded
             scale = scale.as_strided((scale.shape[0], x_scale.shape[1]), scale.strides)
-        elif not _is_by_tensor(inputs):
+        elif not by_tensor:
             scale = _column(plan, scale, codes.shape[0])
         operands = x, codes.transpose(0, 1), x_scale, scale.transpose(0, 1), bias
         plan.call(_product, spec.rows, *operands, None, spec.dtype, spec.fast_accum, result=out)
@@ -33,14 +36,6 @@ def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[
 def _product(rows: int, *arguments: Any) -> Tensor:
     product = torch._scaled_mm(*arguments)
     return product if len(product) == rows else product[:rows]
-
-
-def _is_by_tensor(inputs: LinearInputs) -> bool:
-    """Only the call by row takes a bias in fp32."""
-    return inputs.x_scale.numel() == 1 and all(
-        scale.numel() == 1 and (bias is None or bias.dtype.itemsize == 2)
-        for _, scale, bias in inputs.weights
-    )
 
 
 def _column(plan: Plan, scale: Buffer, length: int) -> Buffer:

@@ -21,7 +21,6 @@ from fa_kernels.runtime.context import with_context
 from fa_kernels.runtime.plan import Plan, Run
 
 _FORMATS = {"int": "i", "i64": "q", "float": "f", "TensorMap": f"{tensor_map.SIZE}s"}
-_DEFAULT_SHARED_LIMIT = 48 << 10
 # After one of these, from a bad address to a failed assertion, every driver call returns it.
 _KERNEL_FAULTS = (700, 702, 710, *range(714, 720))
 
@@ -120,7 +119,7 @@ def _function(
     built, name = cubin(source, dict(constants), major * 10 + minor), PurePath(source).stem
     module = _checked(with_context(driver.cuModuleLoadData, built))
     function = _checked(driver.cuModuleGetFunction(module, f"{name}_kernel".encode()))
-    if shared_bytes > _DEFAULT_SHARED_LIMIT:
+    if shared_bytes:  # the default limit of 48 KB also counts what the kernel declares
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
     builds.note(f"{name}_kernel", (constants, device))

@@ -7,6 +7,8 @@ split writes an fp32 partial sum, and `merge` combines them and quantizes the re
 K is in the model dtype, in FP8 already, or the 8-bit K of `operands`. P x V runs in 16 bits: FP8
 would be no faster here, and has ten times the error. An FP8 cache has a scale for each key:
 K's goes into the logit, with the key's centre, and V's into the weight.
+
+The kernel takes no PDL: started early, a large batch runs up to 15% slower.
 """
 
 from __future__ import annotations

@@ -48,6 +48,15 @@ struct Barrier {
                  : "memory");
   }
 
+  // At this barrier's twin in the cluster's block `rank`.
+  INLINE void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+        " mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
   INLINE void arrive_as_warp() {
     __syncwarp();
     if (is_leader()) arrive();
@@ -87,6 +96,15 @@ struct Barrier {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%1], [%2, {%3, %4}], [%0], %5;" ::"r"(shared_address(this)),
         "r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "l"(policy)
+        : "memory");
+  }
+
+  // The same, to this place and this barrier in each block of the cluster that has a bit in `ranks`.
+  INLINE void multicast_box(void* target, const TensorMap& map, int row, int column, u16 ranks) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%1], [%2, {%3, %4}], [%0], %5;" ::"r"(shared_address(this)),
+        "r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "h"(ranks)
         : "memory");
   }
 

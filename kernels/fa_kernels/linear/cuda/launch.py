@@ -45,9 +45,12 @@ def multiply(
         "Bias": next((bias.dtype for bias in biases if bias), torch.float32),
     }
     params: dict[str, Any] = {
-        "x_map": maps[0] if spec.quant else TensorMap(inputs.x, tiling.tokens, BLOCK),
+        "x_map": maps[0]
+        if spec.quant
+        else TensorMap(inputs.x, tiling.tokens // tiling.peers, BLOCK),
         "weight_maps": maps,
         "weights_are_ready": int(spec.weights_are_ready),
+        "feeds_attention": int(spec.feeds_attention),
         "x_scale": inputs.x_scale,
         "scales": [weight.scale for weight in weights],
         "biases": biases,
@@ -55,12 +58,12 @@ def multiply(
         "x_scale_strides": broadcast_strides(inputs.x_scale, 2),
         "scale_strides": [n for weight in weights for n in broadcast_strides(weight.scale, 2)],
         "bias_strides": [broadcast_strides(bias, 1)[0] for bias in biases],
-        "widths": [weight.codes.shape[0] for weight in weights],
+        "widths": [*spec.widths, 0, 0][:MOST_WEIGHTS],
     }
     threads = THREADS + tiling.loaders
     launch(
         plan, "linear/cuda/linear.cu", constants, block_count(spec, tiling), threads,
-        shared_bytes(spec, tiling), tiling.splits, **params, **row_params(quant, of_quant, total),
+        shared_bytes(spec, tiling), tiling.cluster, **params, **row_params(quant, of_quant, total),
     )  # fmt: skip
 
 

@@ -3,7 +3,9 @@
 // The weights are the MMA's first operand, so that few tokens waste little of it. A block takes
 // CHANNELS output channels of one weight, or under an ACTIVATION half as many of a gate and of its
 // partner. The SPLITS blocks of a cluster share out the depth, and add up their sums through shared
-// memory in a fixed order. So there is no workspace, and results repeat bit for bit.
+// memory in a fixed order. So there is no workspace, and results repeat bit for bit. An SM takes in
+// only about 32 bytes a clock, so PEERS such sets of blocks, with other channels, share the cluster
+// and multicast the inputs.
 //
 // One warp streams the weights through a ring of stages, and another the inputs. ACROSS warpgroups
 // take TILES tiles of 64 channels each, and TURNS such teams take the stages in turn. Hopper's FP8
@@ -29,13 +31,14 @@ struct Params {
   const float* scale_or_bound;
   Model* total;
   i64 x_strides[2], other_strides[2], weight_stride, rows;
-  int widths[3], weights_are_ready;
+  int widths[3], weights_are_ready, feeds_attention;
   float eps;
 };
 
 constexpr int PIECE = 128;  // of the depth
 constexpr int ALL_STEPS = (DEPTH + PIECES * PIECE - 1) / (PIECES * PIECE);
 constexpr int MOST_PIECES = (ALL_STEPS + SPLITS - 1) / SPLITS * PIECES;  // of one block
+constexpr int CLUSTER = PEERS * SPLITS;
 constexpr bool GATED = ACTIVATION != NONE;
 constexpr int BOX = GATED ? CHANNELS / 2 : CHANNELS;  // the channels of one weight
 constexpr int SUMS = TOKENS / 2;                      // a thread's share of a tile
@@ -67,14 +70,17 @@ static_assert(STAGES % TURNS == 0 || STAGES * PIECES >= MOST_PIECES);
 
 // What this block computes.
 struct Work {
-  int part = 0, first_channel, first_token, tokens, split, first_piece, steps;
+  int part = 0, first_channel, first_token, tokens, peer, split, first_piece, steps;
 
   INLINE explicit Work(const Params& p) {
     const int token_tiles = (int(p.rows) + TOKENS - 1) / TOKENS;
-    int tile = blockIdx.x / SPLITS / token_tiles;
-    while (!GATED && tile * BOX >= p.widths[part]) tile -= (p.widths[part++] + BOX - 1) / BOX;
+    peer = blockIdx.x / SPLITS % PEERS;
+    int tile = blockIdx.x / CLUSTER / token_tiles * PEERS + peer;
+    // The last cluster may have blocks that lie beyond all widths.
+    while (!GATED && part < 2 && tile * BOX >= p.widths[part])
+      tile -= (p.widths[part++] + BOX - 1) / BOX;
     first_channel = tile * BOX;
-    first_token = blockIdx.x / SPLITS % token_tiles * TOKENS;
+    first_token = blockIdx.x / CLUSTER % token_tiles * TOKENS;
     tokens = min(int(p.rows) - first_token, TOKENS);
     split = blockIdx.x % SPLITS;
     const int first_step = split * ALL_STEPS / SPLITS;
@@ -126,6 +132,8 @@ INLINE void load_weights(const Params& p, Shared& shared, const Work& work) {
 
 INLINE void load_inputs(const Params& p, Shared& shared, const Work& work) {
   if (!QUANTIZES) p.x_map.prefetch_descriptor();
+  const int first_row = work.peer * (TOKENS / PEERS), row = work.first_token + first_row;
+  const u16 peers = ((1 << CLUSTER) - 1) / ((1 << SPLITS) - 1) << work.split;
   wait_for_earlier_writes();
   NO_UNROLL
   for (int step = 0; step < work.steps; step++) {
@@ -134,12 +142,14 @@ INLINE void load_inputs(const Params& p, Shared& shared, const Work& work) {
     full.expect(INPUT_BYTES);
     UNROLL
     for (int piece = 0; piece < PIECES && !QUANTIZES; piece++) {
-      full.copy_box(shared.stages[step % STAGES] + WEIGHT_BYTES + piece * TOKENS * PIECE, p.x_map,
-                    work.first_token, work.column(step, piece), cache_policy<false>());
+      u8* to = shared.stages[step % STAGES] + WEIGHT_BYTES + (piece * TOKENS + first_row) * PIECE;
+      if (PEERS > 1) full.multicast_box(to, p.x_map, row, work.column(step, piece), peers);
+      else full.copy_box(to, p.x_map, row, work.column(step, piece), cache_policy<false>());
     }
   }
   // Only after the wait: later linears count on that, when they take their weights to be ready.
-  let_next_kernel_start();
+  // Kernels that overlap keep one split of L1 and shared memory, and decoding needs a large L1.
+  if (!p.feeds_attention) let_next_kernel_start();
 }
 
 // Leaves the codes in shared memory, with their scales if those are dynamic.
@@ -220,6 +230,15 @@ struct Factors {
   }
 };
 
+// A peer's loads land here too. It may have ended if it has none left.
+INLINE void release(Shared& shared, const Work& work, int step) {
+  if (PEERS == 1) return shared.ring.read(step);
+  __syncwarp();
+  const int peer = threadIdx.x % 32;
+  if (peer < PEERS && step + STAGES < work.steps)
+    shared.ring.empty[step % STAGES].arrive_in_block(peer * SPLITS + work.split);
+}
+
 // One thread's sums. Its i-th of a tile is for channel(i) and token(i).
 struct Sums {
   float values[TILES][SUMS] = {};
@@ -262,7 +281,7 @@ struct Sums {
       }
       mma_commit();
       mma_wait<0>();
-      if (first + BATCH == PIECES * TILES) shared.ring.read(step);
+      if (first + BATCH == PIECES * TILES) release(shared, work, step);
       UNROLL
       for (int i = 0; i < BATCH; i++) {
         pin(products[i]);
@@ -300,12 +319,12 @@ struct Sums {
 struct Results {
   float4 parts[SPLITS][TURNS];
 
-  INLINE void load(const Shared& shared, int token, int channel) {
+  INLINE void load(const Shared& shared, const Work& work, int token, int channel) {
     UNROLL
     for (int i = 0; i < SPLITS * TURNS; i++) {
       const float* own = &shared.sums[i % TURNS][token][channel];
       parts[i / TURNS][i % TURNS] =
-          SPLITS > 1 ? load_from_block(own, i / TURNS) : *(const float4*)own;
+          SPLITS > 1 ? load_from_block(own, work.peer * SPLITS + i / TURNS) : *(const float4*)own;
     }
   }
 
@@ -331,8 +350,8 @@ INLINE void store_results(const Params& p, const Shared& shared, const Work& wor
     for (int n = 0; n < BATCH; n++) {
       const int item = min(first + n * STRIDE, items - 1), token = item / QUADS,
                 channel = item % QUADS * 4;
-      own[n].load(shared, token, channel);
-      if (GATED) partner[n].load(shared, token, BOX + channel);
+      own[n].load(shared, work, token, channel);
+      if (GATED) partner[n].load(shared, work, token, BOX + channel);
     }
     UNROLL
     for (int n = 0; n < BATCH; n++) {
@@ -386,10 +405,11 @@ extern "C" __global__ __launch_bounds__(THREADS + LOADERS, RESIDENT) void linear
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (threadIdx.x == THREADS) {
     for (int i = 0; i < CHANNELS; i += BOX) p.weight_maps[work.part_of(i)].prefetch_descriptor();
-    shared.ring.init(2, 4 * ACROSS);
+    shared.ring.init(2, 4 * ACROSS * PEERS);
     fence_for_mma();
   }
-  __syncthreads();
+  if (PEERS > 1) cluster_arrive(), cluster_wait();
+  else __syncthreads();
   if (warp >= THREADS / 32) {
     if (LOADERS == 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (is_leader()) {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ from fa_kernels.common.layout import ceil_div, power_of_two
 from fa_kernels.linear.spec import BLOCK, LinearSpec
 from fa_kernels.runtime.target import Target
 
+READ_BYTES_PER_US = 4.6e6
 THREADS = 256  # that multiply
 DEEPEST_BY_BLOCK = 1 << 16  # whose scales fit in shared memory
 # Rows are rounded up to one of these to pick a tiling, so that a few binaries serve them all.
 ROW_BUCKETS = (8, 16, 32, 64, 128, 256, 512, 1024)
 # The share of the SMs that clusters of this many blocks can fill. A cluster lies within one GPC.
-_FILLED = {1: 1.0, 2: 1.0, 3: 0.887, 4: 0.91, 8: 0.91}
+_FILLED = {1: 1.0, 2: 1.0, 3: 0.887, 4: 0.91, 6: 0.773, 8: 0.91}
 
 
 class Tiling(NamedTuple):
@@ -26,9 +27,14 @@ class Tiling(NamedTuple):
     tokens: int
     channels: int
     splits: int
-    pieces: int
-    stages: int
-    resident: int
+    peers: int
+    pieces: int = 1
+    stages: int = 1
+    resident: int = 1  # blocks on an SM
+
+    @property
+    def cluster(self) -> int:
+        return self.peers * self.splits
 
     @property
     def across(self) -> int:
@@ -51,7 +57,7 @@ class Tiling(NamedTuple):
 def block_count(spec: LinearSpec, tiling: Tiling) -> int:
     box = tiling.channels // 2 if spec.activation else tiling.channels
     tiles = sum([ceil_div(width, box) for width in spec.result_widths])
-    return tiles * ceil_div(spec.rows, tiling.tokens) * tiling.splits
+    return ceil_div(tiles, tiling.peers) * ceil_div(spec.rows, tiling.tokens) * tiling.cluster
 
 
 def step_count(spec: LinearSpec, tiling: Tiling) -> int:
@@ -75,47 +81,64 @@ def shared_bytes(spec: LinearSpec, tiling: Tiling) -> int:
 
 def tiling_for(spec: LinearSpec, target: Target) -> Tiling:
     rows = min(max(power_of_two(spec.rows), ROW_BUCKETS[0]), ROW_BUCKETS[-1])
-    return _cheapest(spec if spec.quant else dataclasses.replace(spec, rows=rows), target)
+    return _fastest(spec if spec.quant else dataclasses.replace(spec, rows=rows), target)
+
+
+def estimated_us(spec: LinearSpec, tiling: Tiling, target: Target) -> float:
+    """Fitted on an H200, to the linears of five models at 1 to 1024 rows."""
+    tokens, channels, waves = tiling.tokens, tiling.channels, _waves(spec, tiling, target)
+    pieces = step_count(spec, tiling) * tiling.pieces
+    inputs = 0 if spec.quant else tokens / tiling.peers + 16 * (tiling.peers == 1)
+    intake = pieces * (channels + inputs) / 660
+    mmas = pieces * tiling.tiles * tiling.across * (tokens + 64) / (750 if spec.by_block else 1230)
+    reads = spec.depth * sum(spec.widths) / waves / READ_BYTES_PER_US
+    overlapped = (intake**4 + mmas**4 + reads**4) ** 0.25
+    # The next kernel can start early only on an SM that this one leaves free.
+    filled = block_count(spec, tiling) / waves / target.multiprocessors
+    crowding = 3.9 * filled**2 * (min(max(spec.rows, 4), 128) / 128) ** 0.5
+    splitting = 0.5 + 1.8 * (tokens / 128) ** 0.5 if tiling.splits > 1 else 0
+    results = min(spec.rows, tokens) * channels / 16e3
+    return float(1.7 + waves * (overlapped + crowding + splitting + results))
 
 
 @functools.lru_cache(maxsize=1024)
-def _cheapest(spec: LinearSpec, target: Target) -> Tiling:
-    return min(_candidates(spec, target), key=lambda tiling: _cost(spec, tiling, target))
+def _fastest(spec: LinearSpec, target: Target) -> Tiling:
+    tilings = filter(None, (_with_stages(spec, each, target) for each in _shapes(spec, target)))
+    return min(tilings, key=lambda tiling: estimated_us(spec, tiling, target))
 
 
 def _waves(spec: LinearSpec, tiling: Tiling, target: Target) -> int:
-    at_once = int(target.multiprocessors * _FILLED[tiling.splits])
+    at_once = int(target.multiprocessors * _FILLED[tiling.cluster])
     return ceil_div(block_count(spec, tiling), at_once)
 
 
-def _candidates(spec: LinearSpec, target: Target) -> Iterator[Tiling]:
-    """For each split of the depth, the narrowest tiles that take no more waves than the widest."""
-    tokens, unit = min(max(power_of_two(spec.rows), 8), 128), 16 if spec.activation else 8
-    for splits in _FILLED:
-        tilings = [Tiling(tokens, channels, splits, 1, 1, 1) for channels in range(16, 257, unit)]
-        narrowest = min(tilings, key=lambda tiling: _waves(spec, tiling, target))
-        if fitted := _with_stages(spec, narrowest, target):
-            yield fitted
+def _shapes(spec: LinearSpec, target: Target) -> Iterator[Tiling]:
+    """For each kind of cluster, the narrowest tiles that take the fewest waves."""
+    most, unit = min(max(power_of_two(spec.rows), 8), 128), 16 if spec.activation else 8
+    all_tokens = (most, most // 2, most // 4) if most >= 64 else (most,)
+    is_deep = spec.depth > 3072  # or sharing the work out further gains nothing
+    all_splits = (1, 2, 3, 4) if is_deep else (1,)
+    for tokens, splits, peers in itertools.product(all_tokens, all_splits, (1, 2, 4)):
+        if peers <= max(tokens // 16, 1) and peers * splits in _FILLED:
+            tilings = [Tiling(tokens, width, splits, peers) for width in range(32, 257, unit)]
+            narrowest = min(tilings, key=lambda tiling: _waves(spec, tiling, target))
+            yield narrowest._replace(channels=max(narrowest.channels, 64))  # a whole MMA
+            if is_deep and peers > 1:
+                yield narrowest
 
 
 def _with_stages(spec: LinearSpec, tiling: Tiling, target: Target) -> Tiling | None:
-    """Stages of up to 32 KB, and as many as fit."""
+    """Stages of about 20 KB, and as many as fit."""
     rows = tiling.channels + (0 if spec.quant else tiling.tokens)
-    most = min(256 // rows, ceil_div(spec.depth, BLOCK) // tiling.splits)
-    if ceil_div(spec.depth, BLOCK) < tiling.splits:
-        return None
+    most = min(160 // rows, ceil_div(spec.depth, BLOCK))
     tiling = tiling._replace(pieces=4 if most >= 4 else 2 if most >= 2 else 1)
+    # Memory would be idle between two waves, so two blocks share an SM if their registers allow it.
+    is_light = tiling.tokens <= 32 and (not spec.quant or spec.rows * spec.depth <= 8192)
+    residents = (2, 1) if is_light and _waves(spec, tiling, target) > 1 else (1,)
     steps = step_count(spec, tiling)
-    for stages in range(min(steps, 24), 0, -1):
-        tiling = tiling._replace(stages=stages)
+    for resident, stages in itertools.product(residents, range(min(steps, 24), 0, -1)):
+        tiling = tiling._replace(stages=stages, resident=resident)
         is_ring = stages == steps or (stages >= 3 and stages % tiling.turns == 0)
-        if is_ring and shared_bytes(spec, tiling) <= target.shared_memory - 1024:
+        if is_ring and shared_bytes(spec, tiling) <= target.shared_memory // resident - 2048:
             return tiling
     return None
-
-
-def _cost(spec: LinearSpec, tiling: Tiling, target: Target) -> float:
-    pieces = step_count(spec, tiling) * tiling.pieces
-    loads = pieces * (tiling.channels + tiling.tokens) * BLOCK / 60e3
-    results = tiling.tokens * tiling.channels / 8e3 + (0.6 if tiling.splits > 1 else 0)
-    return _waves(spec, tiling, target) * (math.hypot(loads, 0) + results)
