@@ -3,7 +3,9 @@
     python benchmarks/linear.py [--rows 1 32 128] [--models Llama-8B] [--plot linear.png]
 
 The first table times the seven matmuls of the 8B shape alone, on inputs that are FP8 already. The
-peers get Q, K and V as one weight, and gate and up as another, which is their best case.
+peers get Q, K and V as one weight, and gate and up as another, which is their best case. "chained"
+is fa_fused when each matmul depends on the one before it, as in a model: only then may it load its
+weights early.
 
 The second times each model's layer without attention: norms, quants, matmuls and the gate. It gives
 the gain of the default settings over `linear_backend="torch"`, in a graph for each count of rows
@@ -36,6 +38,7 @@ MODELS = {
     "Llama-70B/8": (8192, 3584, 1024, 128),
 }
 Scaled = tuple[Tensor, Tensor]  # codes and scales
+Weights = list[list[Scaled]]  # of a layer, by input
 
 
 def shapes(model: str) -> list[tuple[int, tuple[int, ...]]]:
@@ -57,15 +60,33 @@ def real(codes: Tensor, scale: Tensor) -> Tensor:
     return (codes.double().unflatten(1, (scale.shape[1], -1)) * by_row[..., None]).flatten(1)
 
 
-def product(x: Scaled, weight: Scaled) -> Tensor:
+def product(x: Scaled, weight: Scaled, bias: Tensor | None = None) -> Tensor:
     """As torchao calls it. cuBLAS has no fast accumulation for block scales."""
     is_fast = x[1].shape[1] == 1
-    operands = x[0], weight[0].T, x[1], weight[1].T
+    operands = x[0], weight[0].T, x[1], weight[1].T, bias
     return torch._scaled_mm(*operands, out_dtype=BF16, use_fast_accum=is_fast)
 
 
-def matmuls(inputs: list[Scaled], weights: list[list[Scaled]]) -> list[Tensor]:
-    return [product(x, weight) for x, some in zip(inputs, weights, strict=True) for weight in some]
+def exact_product(x: Scaled, weight: Scaled, bias: Tensor | None = None) -> Tensor:
+    """In float64, for the first rows."""
+    return F.linear(real(x[0][:64], x[1][:64]), real(*weight), bias)
+
+
+def matmuls(inputs: list[Scaled], weights: Weights, multiply: Any = product) -> list[Tensor]:
+    return [multiply(x, each) for x, some in zip(inputs, weights, strict=True) for each in some]
+
+
+def chain(inputs: list[Scaled], weights: Weights, multiply: Any = product) -> list[Tensor]:
+    """As in a model, each depends on the one before it: its bias is a row of that one's result."""
+    results: list[Tensor] = []
+    row = None
+    for index in (2, 3, 0, 1):  # from the widest on
+        first = len(results)
+        for weight in weights[index]:
+            bias = None if row is None else row[: len(weight[0])]
+            results.append(multiply(inputs[index], weight, bias))
+        row = results[first][0]
+    return results
 
 
 def linears(x: Tensor, weights: list[Scaled]) -> list[Tensor]:
@@ -74,7 +95,7 @@ def linears(x: Tensor, weights: list[Scaled]) -> list[Tensor]:
     return [product((codes, scale), weight) for weight in weights]
 
 
-def layer(x: Tensor, residual: Tensor, norm: Tensor, weights: list[list[Scaled]]) -> list[Tensor]:
+def layer(x: Tensor, residual: Tensor, norm: Tensor, weights: Weights) -> list[Tensor]:
     residual = residual + x
     q, k, v = linears(F.rms_norm(residual, norm.shape, norm, 1e-5), weights[0])
     attended = q * (k * v).repeat(1, q.shape[1] // k.shape[1])  # stands for attention
@@ -89,10 +110,10 @@ def compiled(function: Callable[..., Any], dynamic: bool | None = False, **setti
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
 
 
-def weight_sets(model: str, form: str) -> list[list[list[Scaled]]]:
+def weight_sets(model: str, form: str) -> list[Weights]:
     """At least three, so that no share of one stays in the L2 cache."""
 
-    def make() -> list[list[Scaled]]:
+    def make() -> Weights:
         return [[random_scaled(n, k, form, True) for n in widths] for k, widths in shapes(model)]
 
     return [make(), make(), *harness.rotated_past_l2(make, weight_bytes(model))]
@@ -112,46 +133,44 @@ def timed(function: Any, head: tuple[Any, ...], sets: list[Any], rows: int) -> l
     return [functools.partial(function, *head, each) for each in sets[: max(1, 4096 // rows)]]
 
 
-def worst_error(results: list[Tensor], inputs: list[Scaled], weights: list[list[Scaled]]) -> float:
-    """Against float64, over the first rows."""
-    firsts = [real(codes[:64], scale[:64]) for codes, scale in inputs]
-    expected = [x @ real(*each).T for x, some in zip(firsts, weights, strict=True) for each in some]
+def worst_error(results: list[Tensor], expected: list[Tensor]) -> float:
     pairs = zip(results, expected, strict=True)
     return max(harness.checked_error("a matmul", ours[:64], exact, 0.02) for ours, exact in pairs)
 
 
-def measure_matmuls(form: str, all_rows: list[int]) -> list[dict[str, Any]]:
-    sets = weight_sets("Llama-8B", form)
-    peer_sets = [[merged(some, form) for some in weights] for weights in sets]
-    ours = {"fa_fused": compiled(matmuls)}
-    if form == "row":
-        ours |= {name: compiled(matmuls, linear_backend=name) for name in ("cuda", "triton")}
+def measure_matmuls(form: str, name: str, all_rows: list[int]) -> list[dict[str, Any]]:
+    """The peers are timed beside "fa_fused"."""
+    sets, program = weight_sets("Llama-8B", form), chain if name == "chained" else matmuls
+    ours = compiled(program, linear_backend=name if name == "triton" else "auto")
     inputs = {
         rows: [random_scaled(rows, depth, form, False) for depth, _ in shapes("Llama-8B")]
         for rows in all_rows
+        if rows <= (128 if name == "chained" else 8192)
     }
-    for function in ours.values():
-        for x in inputs.values():
-            function(x, sets[0])
+    for x in inputs.values():
+        ours(x, sets[0])
     torch.cuda.synchronize()
     harness.wait_for_all()
     results = []
     with harness.the_gpu():
-        rate = harness.read_rate()
+        peer_sets = [[merged(some, form) for some in weights] for weights in sets]
         wide = [[real(*some[0]).to(BF16) for some in weights] for weights in peer_sets[:2]]
+        read_us = weight_bytes("Llama-8B") / harness.read_rate() / 1e6
         for rows, x in inputs.items():
-            steps = {name: timed(function, (x,), sets, rows) for name, function in ours.items()}
-            errors = {name: worst_error(some[0](), x, sets[0]) for name, some in steps.items()}
-            if not all(map(torch.equal, steps["fa_fused"][0](), steps["fa_fused"][0]())):
+            steps, expected = (
+                {name: timed(ours, (x,), sets, rows)},
+                program(x, sets[0], exact_product),
+            )
+            errors = {name: worst_error(ours(x, sets[0]), expected)}
+            if not all(map(torch.equal, ours(x, sets[0]), ours(x, sets[0]))):
                 raise RuntimeError("the results do not repeat")
-            if form != "block" or rows % 4 == 0:  # cuBLAS takes no others
+            if name == "fa_fused" and (form != "block" or rows % 4 == 0):  # cuBLAS takes no others
                 steps["_scaled_mm"] = timed(matmuls, (x,), peer_sets, rows)
-                errors["_scaled_mm"] = worst_error(matmuls(x, sets[0]), x, sets[0])
-            if form == "row":
+                errors["_scaled_mm"] = worst_error(matmuls(x, sets[0]), expected)
+            if (name, form) == ("fa_fused", "row"):
                 plain = [codes.to(BF16) for codes, _ in x]
                 steps["bf16"] = timed(lambda *xs: [*map(F.linear, *xs)], (plain,), wide, rows)
-            us = harness.median_us(steps, 5, 4000)
-            us["read"] = weight_bytes("Llama-8B") / rate / 1e6
+            us = harness.median_us(steps, 5, 4000) | {"read": read_us}
             results.append({"form": form, "rows": rows, "us": us, "error": errors})
         torch.cuda.empty_cache()
     return results
@@ -182,10 +201,8 @@ def measure_layer(model: str, graph: str, all_rows: list[int]) -> list[dict[str,
     return results
 
 
-def measure(case: tuple[str, ...], rows: list[int]) -> list[dict[str, Any]]:
-    if len(case) == 1:
-        return measure_matmuls(*case, [count for count in rows if count <= 8192])
-    return measure_layer(case[0], case[1], rows)
+def measure(case: tuple[str, str], rows: list[int]) -> list[dict[str, Any]]:
+    return (measure_layer if case[0] in MODELS else measure_matmuls)(*case, rows)
 
 
 def curves(results: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
@@ -225,7 +242,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     lines = curves(results)
-    labels = "fa_fused by row", "fa_fused by block", "_scaled_mm by row", "_scaled_mm by tensor"
+    labels = "chained by row", "fa_fused by row", "_scaled_mm by row", "_scaled_mm by tensor"
     figure, axis = plt.subplots(figsize=(8, 4), layout="tight")
     for label in (*labels, "bf16"):
         # Matplotlib hides a label that begins with an underscore.
@@ -250,7 +267,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
     options = parser.parse_args()
     harness.require_gpu()
-    cases: list[tuple[str, ...]] = [("row",), ("block",), ("tensor",)]
+    cases = [(form, name) for form in ("row", "block") for name in ("chained", "fa_fused")]
+    cases += [("tensor", "fa_fused"), ("row", "triton")]
     cases += [(model, graph) for model in options.models for graph in ("static", "dynamic")]
     each = functools.partial(measure, rows=options.rows)
     results = [one for some in harness.in_processes(each, cases, options.jobs) for one in some]

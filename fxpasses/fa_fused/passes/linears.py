@@ -180,15 +180,16 @@ def _lower(
     if choice.backend == "cuda" and len(matmuls) == 2 and shape(first.x)[0].is_Integer:
         gate = match_gate(*matmuls) or match_gate(*matmuls[::-1])
     weights = tuple(each.weight for each in ((gate.gate, gate.up) if gate else matmuls))
-    builder.anchor = first.result
+    builder.anchor, inputs = first.result, LinearInputs(first.x, first.x_scale, weights).flat()
+    is_later = any(operand in later for operand in inputs)
     node = builder.call_anew(
         LINEAR,
-        *LinearInputs(first.x, first.x_scale, weights).flat(),
+        *inputs,
         dtype=dtype(first.result),
         by_block=first.by_block,
         fast_accum=first.fast_accum,
         # A linear lets the next kernel start only when all that came before itself has ended.
-        weights_are_ready=first.x in later and all(_is_constant(each.codes) for each in weights),
+        weights_are_ready=is_later and all(_is_constant(each.codes) for each in weights),
         feeds_attention=any(_feeds_attention(each.result) for each in matmuls),
         activation=gate and gate.activation,
         backend=choice.backend,

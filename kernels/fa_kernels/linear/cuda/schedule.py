@@ -19,6 +19,7 @@ DEEPEST_BY_BLOCK = 1 << 16  # whose scales fit in shared memory
 ROW_BUCKETS = (8, 16, 32, 64, 128, 256, 512, 1024)
 # The share of the SMs that clusters of this many blocks can fill. A cluster lies within one GPC.
 _FILLED = {1: 1.0, 2: 1.0, 3: 0.887, 4: 0.91, 6: 0.773, 8: 0.91}
+_MOST_PEERS = {8: 1, 16: 2, 32: 2, 64: 4, 128: 4}  # by tokens
 
 
 class Tiling(NamedTuple):
@@ -119,7 +120,7 @@ def _shapes(spec: LinearSpec, target: Target) -> Iterator[Tiling]:
     is_deep = spec.depth > 3072  # or sharing the work out further gains nothing
     all_splits = (1, 2, 3, 4) if is_deep else (1,)
     for tokens, splits, peers in itertools.product(all_tokens, all_splits, (1, 2, 4)):
-        if peers <= max(tokens // 16, 1) and peers * splits in _FILLED:
+        if peers <= _MOST_PEERS[tokens] and peers * splits in _FILLED:
             tilings = [Tiling(tokens, width, splits, peers) for width in range(32, 257, unit)]
             narrowest = min(tilings, key=lambda tiling: _waves(spec, tiling, target))
             yield narrowest._replace(channels=max(narrowest.channels, 64))  # a whole MMA
