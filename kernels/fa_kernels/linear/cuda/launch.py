@@ -33,6 +33,8 @@ def multiply(
     weights = [*inputs.weights, *inputs.weights[-1:] * MOST_WEIGHTS][:MOST_WEIGHTS]
     box = tiling.channels // 2 if spec.activation else tiling.channels
     maps = [TensorMap(weight.codes, box, BLOCK) for weight in weights]
+    # TMA is slow to fill in rows that lie outside a tensor.
+    x_box_rows = ceil_div(min(spec.rows, tiling.tokens), tiling.peers)
     quant = spec.quant
     of_quant = inputs.of_quant._replace(scale_or_bound=as_float32(plan, inputs.scale_or_bound))
     if quant is None:  # its code is compiled all the same, for a stand-in
@@ -47,8 +49,9 @@ def multiply(
     params: dict[str, Any] = {
         "x_map": maps[0]
         if spec.quant
-        else TensorMap(inputs.x, tiling.tokens // tiling.peers, BLOCK),
+        else TensorMap(inputs.x, x_box_rows, BLOCK),
         "weight_maps": maps,
+        "x_box_rows": x_box_rows,
         "weights_are_ready": int(spec.weights_are_ready),
         "feeds_attention": int(spec.feeds_attention),
         "x_scale": inputs.x_scale,

@@ -31,7 +31,7 @@ struct Params {
   const float* scale_or_bound;
   Model* total;
   i64 x_strides[2], other_strides[2], weight_stride, rows;
-  int widths[3], weights_are_ready, feeds_attention;
+  int widths[3], x_box_rows, weights_are_ready, feeds_attention;
   float eps;
 };
 
@@ -130,16 +130,17 @@ INLINE void load_weights(const Params& p, Shared& shared, const Work& work) {
   }
 }
 
+// Rows past the last token may hold anything: their results are dropped.
 INLINE void load_inputs(const Params& p, Shared& shared, const Work& work) {
   if (!QUANTIZES) p.x_map.prefetch_descriptor();
-  const int first_row = work.peer * (TOKENS / PEERS), row = work.first_token + first_row;
+  const int first_row = work.peer * p.x_box_rows, row = work.first_token + first_row;
   const u16 peers = ((1 << CLUSTER) - 1) / ((1 << SPLITS) - 1) << work.split;
   wait_for_earlier_writes();
   NO_UNROLL
   for (int step = 0; step < work.steps; step++) {
     shared.ring.wait_to_write(step);
     Barrier& full = shared.ring.full[step % STAGES];
-    full.expect(INPUT_BYTES);
+    full.expect(QUANTIZES ? 0 : PIECES * PEERS * p.x_box_rows * PIECE);
     UNROLL
     for (int piece = 0; piece < PIECES && !QUANTIZES; piece++) {
       u8* to = shared.stages[step % STAGES] + WEIGHT_BYTES + (piece * TOKENS + first_row) * PIECE;

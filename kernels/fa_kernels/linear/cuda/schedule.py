@@ -97,7 +97,7 @@ def estimated_us(spec: LinearSpec, tiling: Tiling, target: Target) -> float:
     # The next kernel can start early only on an SM that this one leaves free.
     filled = block_count(spec, tiling) / waves / target.multiprocessors
     crowding = 3.9 * filled**2 * (min(max(spec.rows, 4), 128) / 128) ** 0.5
-    splitting = 0.5 + 1.8 * (tokens / 128) ** 0.5 if tiling.splits > 1 else 0
+    splitting = tiling.splits / 4 + 1.6 * (tokens / 128) ** 0.5 if tiling.splits > 1 else 0
     results = min(spec.rows, tokens) * channels / 16e3
     return float(1.7 + waves * (overlapped + crowding + splitting + results))
 
