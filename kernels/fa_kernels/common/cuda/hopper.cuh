@@ -99,7 +99,8 @@ struct Barrier {
         : "memory");
   }
 
-  // The same, to this place and this barrier in each block of the cluster that has a bit in `ranks`.
+  // The same, to this place and this barrier in each block of the cluster that has a bit in
+  // `ranks`.
   INLINE void multicast_box(void* target, const TensorMap& map, int row, int column, u16 ranks) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -107,10 +107,11 @@ INLINE void load_weights(const Params& p, Shared& shared, const Work& work) {
       }
     }
   };
-  // Weights that an earlier kernel may still be writing can only go as far as the L2 cache.
+  // Weights that an earlier kernel may still be writing can only go as far as the L2 cache. More
+  // than half a ring of them would hold up that kernel.
   if (!p.weights_are_ready) {
     NO_UNROLL
-    for (int step = 0; step < min(work.steps, STAGES); step++) {
+    for (int step = 0; step < min(work.steps, (STAGES + 1) / 2); step++) {
       for_each_box(step, [&](const TensorMap& map, int column, int) {
         map.prefetch(work.first_channel, column);
       });
