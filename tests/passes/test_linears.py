@@ -7,6 +7,9 @@ from expecttest import assert_expected_inline
 from torch.utils._pytree import tree_leaves
 
 import fa_fused
+from fa_fused.common.report import GraphRecord
+from fa_kernels.runtime import builds
+from fa_kernels.runtime.cuda_launch import CudaLaunch
 from support import linears, numerics, programs
 from support.compiling import DEVICE, PLAN, explain, explain_on_cpu
 from support.linears import FORMS, linear
@@ -304,3 +307,52 @@ def test_weights_are_loaded_early_only_if_nothing_can_be_writing_them():
     report = checked(program, *tensors(20, widths=[512] * 4), limit=0.06)
     lines = [line for line in report.graphs[0].splitlines() if "fa_fused.linear" in line]
     assert ["weights_are_ready" in line for line in lines] == [False, True, False, False]
+
+
+def test_a_report_from_the_compile_cache_has_the_linears():
+    inputs = mlp_inputs(1)
+    first, second = (fa_fused.explain(mlp, **PLAN)(*inputs) for _ in range(2))
+    assert first.linears == second.linears and len(first.linears) == 3
+    record = GraphRecord((), linears=tuple(first.linears))
+    assert GraphRecord.from_json(record.to_json()) == record
+
+
+@pytest.mark.hopper
+def test_cuda_graphs_see_new_inputs_and_weights():
+    model, backend = Projections("row"), fa_fused.backend(strict=True)
+    compiled = torch.compile(model, backend=backend, mode="reduce-overhead", dynamic=False)
+    for rows in (1, 40) * 4:
+        x, (codes, _) = tensors(rows, widths=[512])
+        model.a.copy_(codes)
+        assert_close(compiled(x), linears.eagerly(model, x))
+
+
+@pytest.mark.hopper
+def test_after_warmup_no_count_of_rows_builds_a_linear(monkeypatch):
+    monkeypatch.setattr(builds, "_built", set())
+    weight = linears.random_weight(14336, 4096, "row")
+    cache = fa_fused.PagedKVCache(1, 1, 1, 64, dtype=BF16, device=DEVICE)
+    compiled = torch.compile(linear, backend=fa_fused.backend(quant_backend="inductor"))
+
+    def step(rows=5):
+        x = torch.randn(rows, 4096, device=DEVICE, dtype=BF16)
+        torch._dynamo.mark_dynamic(x, 0)
+        cache.append(0, *[x[:1, None, :64]] * 2, torch.zeros(1, device=DEVICE, dtype=torch.int64))
+        return compiled(x, weight)
+
+    warm = fa_fused.warmup(step, max_batch=1, max_length=64, progress=False)
+    for rows in range(2, 1100, 7):
+        step(rows)
+    assert warm.compiles > 3 and warm.late_compiles == 0
+
+
+@pytest.mark.hopper
+def test_triton_takes_over_if_the_cuda_kernel_fails_to_build(monkeypatch, caplog):
+    def fail(_):
+        raise builds.BuildError("no compiler")
+
+    monkeypatch.setattr(CudaLaunch, "build", fail)
+    monkeypatch.setattr(builds, "_unbuildable", set())
+    inputs = mlp_inputs(1)
+    assert_close(explain(mlp, *inputs).output, linears.eagerly(mlp, *inputs), 0.04)
+    assert "no compiler" in caplog.text

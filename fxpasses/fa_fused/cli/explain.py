@@ -26,7 +26,8 @@ def explain(options: argparse.Namespace) -> None:
     graphs = report.graphs if options.graph else []
     if options.json:
         found = {
-            name: [*map(vars, getattr(report, name))] for name in ("sites", "quants", "unmatched")
+            name: [*map(vars, getattr(report, name))]
+            for name in ("sites", "quants", "unmatched", "linears")
         }
         print(json.dumps({"target": target, **found, "graphs": graphs}, default=str, indent=1))
     else:

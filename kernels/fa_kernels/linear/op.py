@@ -56,7 +56,7 @@ def _warm_up(x: Tensor, x_scale: Tensor, *rest: Tensor | None, **options: Any) -
     if options.get("scheme") or options.get("activation"):
         return
     for rows in ROW_BUCKETS:
-        scale = x_scale.new_ones(rows if len(x_scale) == len(x) else 1, x_scale.shape[1])
+        scale = x_scale if x_scale.numel() == 1 else x_scale.new_ones(rows, x_scale.shape[1])
         execute(_plan, x.new_zeros(rows, x.shape[1]), scale, *rest, **options)
 
 

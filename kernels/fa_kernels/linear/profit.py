@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from fa_kernels.common.layout import power_of_two
-from fa_kernels.linear.cuda.schedule import ROW_BUCKETS, estimated_us, tiling_for
+from fa_kernels.linear.cuda.schedule import ROW_BUCKETS, estimated_us, in_bucket, tiling_for
 from fa_kernels.linear.spec import LinearSpec
 from fa_kernels.runtime.target import Target
 
 
 def beats_torch(spec: LinearSpec, target: Target) -> bool:
-    if not 0 < spec.rows <= ROW_BUCKETS[-1]:
-        return False
+    """Only if the whole bucket does too, which is what `warmup` builds."""
+    is_few = 0 < spec.rows <= ROW_BUCKETS[-1]
+    return is_few and _is_faster(spec, target) and _is_faster(in_bucket(spec), target)
+
+
+def _is_faster(spec: LinearSpec, target: Target) -> bool:
     # Our sums in two levels keep the MMAs below the rate of torch's.
     mmas = _flops(spec, sum(spec.widths)) / (0.7e9 if spec.by_block else 1.15e9)
     ours = max(estimated_us(spec, tiling_for(spec, target), target), 3 + mmas)

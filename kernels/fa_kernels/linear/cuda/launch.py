@@ -47,9 +47,7 @@ def multiply(
         "Bias": next((bias.dtype for bias in biases if bias), torch.float32),
     }
     params: dict[str, Any] = {
-        "x_map": maps[0]
-        if spec.quant
-        else TensorMap(inputs.x, x_box_rows, BLOCK),
+        "x_map": maps[0] if spec.quant else TensorMap(inputs.x, x_box_rows, BLOCK),
         "weight_maps": maps,
         "x_box_rows": x_box_rows,
         "weights_are_ready": int(spec.weights_are_ready),

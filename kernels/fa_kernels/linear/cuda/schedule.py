@@ -80,9 +80,13 @@ def shared_bytes(spec: LinearSpec, tiling: Tiling) -> int:
     return max(whole + 16 * tiling.stages + 16, ring - inputs + (padded - channels) * BLOCK)
 
 
-def tiling_for(spec: LinearSpec, target: Target) -> Tiling:
+def in_bucket(spec: LinearSpec) -> LinearSpec:
     rows = min(max(power_of_two(spec.rows), ROW_BUCKETS[0]), ROW_BUCKETS[-1])
-    return _fastest(spec if spec.quant else dataclasses.replace(spec, rows=rows), target)
+    return spec if spec.quant else dataclasses.replace(spec, rows=rows)
+
+
+def tiling_for(spec: LinearSpec, target: Target) -> Tiling:
+    return _fastest(in_bucket(spec), target)
 
 
 def estimated_us(spec: LinearSpec, tiling: Tiling, target: Target) -> float:
