@@ -12,7 +12,7 @@ from fa_kernels.common.layout import ceil_div, power_of_two
 from fa_kernels.linear.spec import BLOCK, LinearSpec
 from fa_kernels.runtime.target import Target
 
-READ_BYTES_PER_US = 4.6e6
+_READ_BYTES_PER_US = 4.6e6
 THREADS = 256  # that multiply
 DEEPEST_BY_BLOCK = 1 << 16  # whose scales fit in shared memory
 # Rows are rounded up to one of these to pick a tiling, so that a few binaries serve them all.
@@ -96,7 +96,7 @@ def estimated_us(spec: LinearSpec, tiling: Tiling, target: Target) -> float:
     inputs = 0 if spec.quant else tokens / tiling.peers + 16 * (tiling.peers == 1)
     intake = pieces * (channels + inputs) / 660
     mmas = pieces * tiling.tiles * tiling.across * (tokens + 64) / (750 if spec.by_block else 1230)
-    reads = spec.depth * sum(spec.widths) / waves / READ_BYTES_PER_US
+    reads = spec.depth * sum(spec.widths) / waves / _READ_BYTES_PER_US
     overlapped = (intake**4 + mmas**4 + reads**4) ** 0.25
     # The next kernel can start early only on an SM that this one leaves free.
     filled = block_count(spec, tiling) / waves / target.multiprocessors
