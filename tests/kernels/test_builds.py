@@ -52,6 +52,7 @@ def test_every_kernel_builds_for_sm90():
         {"op": "heads", "place": "run", "pairs": 64},
         {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias"},
         {"op": "linear", "backend": "triton", "rows": 1, "form": "block"},
+        {"op": "linear", "backend": "triton", "rows": 512},
     )
     sources = Path(fa_kernels.__file__).parent.rglob("*.py")
     kernels = {
@@ -103,5 +104,7 @@ def test_the_largest_tiles_fit_other_gpus(target):
         calls.append({"q_len": 1024, "dim": 128, "fp8": True, "quant": "static"})
         calls.append({"q_len": 1, "dim": 256, "cache": True, "page": 16, "by": "cuda"})
         calls.append({"op": "quant", "backend": "cuda", "scheme": "token", "producer": "silu"})
-        calls += [{"op": "linear", "backend": "triton", "rows": rows} for rows in (32, 128, 512)]
+        calls += [
+            {"op": "linear", "backend": "triton", "rows": rows} for rows in (16, 32, 128, 512)
+        ]
     assert all(build(target, *calls))

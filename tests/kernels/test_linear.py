@@ -1,5 +1,7 @@
 """The FP8 matmul kernels against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -219,6 +221,19 @@ def test_a_weight_that_the_kernel_before_is_still_writing():
         fresh = inputs._replace(weights=(Weight(codes, scales),))
         (result,) = LINEAR(*fresh.flat(), dtype=BF16, backend="cuda")
         assert numerics.relative_error(result, exact(fresh)[0]) < ROUNDING[BF16]
+
+
+def test_triton_takes_weights_apart_if_they_would_not_fit_together():
+    def planner(plan, spec, inputs):
+        with mock.patch.object(plan, "target", NAMED_TARGETS["sm89"]):
+            outs = plan_linear(plan, spec, inputs, "triton")
+        assert planning.kernel_names(plan) == ["linear_kernel"] * 3
+        return outs
+
+    inputs = random_inputs(130, 256, [144, 32, 48], bias=BF16)
+    results = planning.run(planner, describe(inputs, dtype=BF16), inputs)
+    for result, expected in zip(results, exact(inputs), strict=True):
+        assert numerics.relative_error(result, expected) < ROUNDING[BF16]
 
 
 def test_auto_follows_the_rows():

@@ -37,7 +37,7 @@ def quant(target, backend, scheme, producer=None):
 def linear(target, backend, rows, form="row", activation=None, norm=False):
     weight = Weight(*linears.random_weight(14336, 4096, form, device="meta"))
     x = linears.random_codes(rows, 4096, form, device="meta")
-    inputs, quant = LinearInputs(*x, (weight, weight)), None
+    inputs, quant = LinearInputs(*x, (weight,) * (2 if activation else 3)), None
     if norm:
         x = x[0].bfloat16()
         inputs = inputs._replace(x=x, x_scale=None, other=x, norm_weight=x[0])

@@ -7,6 +7,7 @@ then added in fp32.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.triton_launch import launch
 
 _PIECE = tl.constexpr(BLOCK)
+# Each weight's branch gets shared memory of its own, except that Triton 3.6 overlaps two.
+_OVERLAPPED = int(triton.__version__.startswith("3.6."))
 
 
 @triton.jit
@@ -96,6 +99,13 @@ def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[
     tokens = min(max(power_of_two(spec.rows), 16), 128)
     # Narrow tiles give a narrow weight enough programs to fill the GPU.
     channels = 128 if spec.rows > 128 else 64 if sum(spec.widths) >= 8192 or tokens > 32 else 32
+    stages = 3 if channels == 128 else 4 if tokens > 32 else 6
+    shared_bytes = (len(outs) - _OVERLAPPED) * stages * (tokens + channels) * BLOCK
+    if len(outs) > 1 and plan.target and shared_bytes > plan.target.shared_memory:
+        for weight, out in zip(inputs.weights, outs, strict=True):
+            alone = dataclasses.replace(spec, widths=weight.codes.shape[:1])
+            multiply(plan, alone, inputs._replace(weights=(weight,)), [out])
+        return
     operands: list[Any] = []
     for (codes, scale, bias), out in zip(inputs.weights, outs, strict=True):
         strides = codes.strides[0], *broadcast_strides(scale, 2), *broadcast_strides(bias, 1)
@@ -109,5 +119,5 @@ def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[
         x, x_scale, (x.strides[0], *broadcast_strides(x_scale, 2)), spec.rows,
         *operands, *[None] * (5 * absent), **widths, DEPTH=spec.depth, TOKENS=tokens,
         CHANNELS=channels, BY_BLOCK=spec.by_block, num_warps=8 if channels == 128 else 4,
-        num_stages=3 if channels == 128 else 4 if tokens > 32 else 6,
+        num_stages=stages,
     )  # fmt: skip
