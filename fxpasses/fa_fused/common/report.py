@@ -140,12 +140,8 @@ class Report:
             (_SITE_HEADER, [*map(_row, self.sites)]),
         ):
             lines += [*table([header, *folded(rows)]), ""] if rows else []
-        ours = sum(quant.backend != "inductor" for quant in self.quants)
-        quants = f" {ours} of {len(self.quants)} other quants use our kernels." * bool(self.quants)
-        ours = sum(linear.backend != "torch" for linear in self.linears)
-        linears = f" {ours} of {len(self.linears)} FP8 linears use our kernels." * bool(
-            self.linears
-        )
+        quants = _share_on_our_kernels(self.quants, "other quants", "inductor")
+        linears = _share_on_our_kernels(self.linears, "FP8 linears", "torch")
         return "\n".join([*lines, self._attention_gain() + quants + linears])
 
     def _attention_gain(self) -> str:
@@ -165,6 +161,11 @@ class Report:
         runners = collections.Counter(site.backend or "stock Inductor" for site in self.sites)
         where = ", ".join(f"{name} runs {count}" for name, count in runners.items())
         return f"No attention site gained 8 bits or a fused op; {where}."
+
+
+def _share_on_our_kernels(sites: Sequence[Outcome], kind: str, left_to: str) -> str:
+    ours = sum(site.backend != left_to for site in sites)
+    return f" {ours} of {len(sites)} {kind} use our kernels." if sites else ""
 
 
 def _linear_row(linear: LinearSite) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from torch import fx
 
@@ -61,8 +61,13 @@ def between(
         if node > earliest and not (node in earlier or node in inputs or node in others):
             earlier.add(node)
             pending += node.all_input_nodes
+    return computed_from(inputs, sorted(earlier))
+
+
+def computed_from(inputs: Collection[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """Those of ``nodes``, which are in the graph's order, that ``inputs`` lead to."""
     found: set[fx.Node] = set()
-    for node in sorted(earlier):
+    for node in nodes:
         if any(arg in found or arg in inputs for arg in node.all_input_nodes):
             found.add(node)
     return found

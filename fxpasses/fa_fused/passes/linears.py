@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import operator
 from typing import Any, NamedTuple
@@ -45,11 +44,10 @@ def lower_linears(builder: Builder, settings: Settings) -> list[LinearSite]:
     groups: list[Group] = [{}]
     for index, node in enumerate(nodes):
         builder.anchor = node
-        if settings.linear_backend == "torch" or settings.skips(names[index]):
-            why = "skip_layers names it" if settings.skips(names[index]) else None
-            sites[index] = LinearSite(
-                names[index], "torch", reason=why or "linear_backend is 'torch'"
-            )
+        is_skipped = settings.skips(names[index])
+        if is_skipped or settings.linear_backend == "torch":
+            reason = "skip_layers names it" if is_skipped else "linear_backend is 'torch'"
+            sites[index] = LinearSite(names[index], "torch", reason=reason)
             continue
         try:
             matmul = match_matmul(builder, node, is_forced)
@@ -61,20 +59,20 @@ def lower_linears(builder: Builder, settings: Settings) -> list[LinearSite]:
             groups.append({})
         groups[-1][index] = matmul
 
-    chosen = [(group, _choose([*group.values()], settings)) for group in groups if group]
-    ours = [
-        each for group, choice in chosen if choice.backend != "torch" for each in group.values()
-    ]
-    later = _computed_from(builder.graph, {each.result for each in ours})
-    for group, choice in chosen:
-        after: tuple[str, ...] = ()
-        if choice.backend != "torch":
-            after = _lower(builder, group, choice, later, settings.strict)
+    ours: list[tuple[Group, _Choice]] = []
+    for group in filter(None, groups):
+        if (choice := _choose([*group.values()], settings)).backend != "torch":
+            ours.append((group, choice))
+            continue
         for index in group:
-            others = [
-                names[other] for other in group if other != index and choice.backend != "torch"
-            ]
-            backend = choice.backend.replace("auto", "cuda")
+            sites[index] = LinearSite(names[index], "torch", reason=choice.reason)
+    results = {each.result for group, _ in ours for each in group.values()}
+    later = fusability.computed_from(results, builder.graph.nodes)
+    for group, choice in ours:
+        after = _lower(builder, group, choice, later, settings.strict)
+        backend = choice.backend.replace("auto", "cuda")
+        for index in group:
+            others = [names[other] for other in group if other != index]
             sites[index] = LinearSite(names[index], backend, (*others, *after), choice.reason)
     return sites
 
@@ -86,8 +84,10 @@ def _spec_of(matmuls: list[Matmul]) -> LinearSpec:
     has_e5m2 = torch.float8_e5m2 in map(dtype, (first.x, *codes))
     scales = [first.x_scale, *(each.weight.scale for each in matmuls)]
     by_tensor = all(shape(scale) == (1, 1) for scale in scales)
-    spec = LinearSpec(rows, depth, tuple(widths), dtype(first.result), first.by_block)
-    return dataclasses.replace(spec, has_e5m2=has_e5m2, by_tensor=by_tensor)
+    result, by_block = dtype(first.result), first.by_block
+    return LinearSpec(
+        rows, depth, tuple(widths), result, by_block, has_e5m2=has_e5m2, by_tensor=by_tensor
+    )
 
 
 def _sizes(matmuls: list[Matmul]) -> list[sympy.Expr]:
@@ -146,14 +146,6 @@ def _is_same(a: Any, b: Any) -> bool:
         return False
     pairs = itertools.zip_longest(base.args, other.args)
     return base.kwargs == other.kwargs and all(itertools.starmap(_is_same, pairs))
-
-
-def _computed_from(graph: fx.Graph, nodes: set[fx.Node]) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        if any(arg in nodes or arg in found for arg in node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _is_constant(weight: fx.Node) -> bool:

@@ -9,25 +9,21 @@ from fa_kernels.linear import reference, vendor
 from fa_kernels.linear.cuda.schedule import DEEPEST_BY_BLOCK, tiling_for
 from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec
-from fa_kernels.quant.dispatch import plan_quant
+from fa_kernels.quant.dispatch import plan_quant, unsupported_quant
 from fa_kernels.quant.reference import produced
 from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.nvrtc import missing_compiler
 from fa_kernels.runtime.plan import Plan
-from fa_kernels.runtime.target import Target, has_triton
+from fa_kernels.runtime.target import Target
 
 _BACKENDS = ("cuda", "triton", "reference")  # each is the spare of the one before it
 
 
 def unsupported_linear(backend: str, spec: LinearSpec, target: Target | None) -> str | None:
     """Why ``cuda`` or ``triton`` cannot multiply there, whatever the rows, or None if it can."""
-    if target is None:
-        return "the tensors are not on an NVIDIA GPU"
-    if not target.has_fp8:
-        return f"{target} has no FP8 instructions"
-    if backend == "triton":
-        return None if has_triton() else "Triton is not installed"
+    if backend == "triton" or target is None or not target.has_fp8:
+        return unsupported_quant(backend, target)  # a quant needs the same of a machine
     if target.capability != 90:
         return f"our CUDA matmul is for sm90, and this is {target}"
     if spec.has_e5m2:

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, power_of_two
-from fa_kernels.linear.cuda.schedule import THREADS, Tiling, block_count, shared_bytes
+from fa_kernels.linear.cuda.schedule import (
+    THREADS,
+    Tiling,
+    block_count,
+    box_channels,
+    padded_depth,
+    shared_bytes,
+)
 from fa_kernels.linear.spec import BLOCK, MOST_WEIGHTS, LinearInputs, LinearSpec
 from fa_kernels.quant.cuda.quantize import ELEMENTS, row_constants, row_params
 from fa_kernels.quant.scheme import QuantScheme
@@ -31,8 +38,7 @@ def multiply(
     """``total`` is as in `QuantOutputs`."""
     # The kernel's unused slots repeat the last weight.
     weights = [*inputs.weights, *inputs.weights[-1:] * MOST_WEIGHTS][:MOST_WEIGHTS]
-    box = tiling.channels // 2 if spec.activation else tiling.channels
-    maps = [TensorMap(weight.codes, box, BLOCK) for weight in weights]
+    maps = [TensorMap(weight.codes, box_channels(spec, tiling), BLOCK) for weight in weights]
     # TMA is slow to fill in rows that lie outside a tensor.
     x_box_rows = ceil_div(min(spec.rows, tiling.tokens), tiling.peers)
     quant = spec.quant
@@ -70,8 +76,7 @@ def multiply(
 
 def _constants(spec: LinearSpec, tiling: Tiling) -> Constants:
     lanes = THREADS // (power_of_two(spec.rows) if spec.quant else 1)
-    depth = ceil_div(spec.depth, tiling.pieces * BLOCK) * tiling.pieces * BLOCK
-    repeats = ceil_div(depth, ELEMENTS * lanes) if spec.quant else 1
+    repeats = ceil_div(padded_depth(spec, tiling), ELEMENTS * lanes) if spec.quant else 1
     return {
         **{name.upper(): value for name, value in tiling._asdict().items()},
         "Result": spec.dtype,

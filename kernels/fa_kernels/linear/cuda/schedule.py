@@ -55,8 +55,17 @@ class Tiling(NamedTuple):
         return 128 if self.tiles * self.tokens > 128 else 64
 
 
+def box_channels(spec: LinearSpec, tiling: Tiling) -> int:
+    """Of one weight. A gate and its partner share a block's channels."""
+    return tiling.channels // 2 if spec.activation else tiling.channels
+
+
+def padded_depth(spec: LinearSpec, tiling: Tiling) -> int:
+    return ceil_div(spec.depth, tiling.pieces * BLOCK) * tiling.pieces * BLOCK
+
+
 def block_count(spec: LinearSpec, tiling: Tiling) -> int:
-    box = tiling.channels // 2 if spec.activation else tiling.channels
+    box = box_channels(spec, tiling)
     tiles = sum([ceil_div(width, box) for width in spec.result_widths])
     return ceil_div(tiles, tiling.peers) * ceil_div(spec.rows, tiling.tokens) * tiling.cluster
 
@@ -72,8 +81,7 @@ def shared_bytes(spec: LinearSpec, tiling: Tiling) -> int:
     padded = 64 * tiling.tiles * tiling.across
     inputs = 0 if spec.quant else pieces * tokens * BLOCK
     ring = tiling.stages * (pieces * channels * BLOCK + inputs)
-    depth = ceil_div(spec.depth, pieces * BLOCK) * pieces * BLOCK
-    codes = depth * power_of_two(spec.rows) + 128 if spec.quant else 16
+    codes = padded_depth(spec, tiling) * power_of_two(spec.rows) + 128 if spec.quant else 16
     scaled_pieces = step_count(spec, tiling) * pieces if spec.by_block else 1
     scales = 4 * (2 * channels + tokens + scaled_pieces * (tokens + padded // 8))
     whole = max(ring, 4 * tiling.turns * tokens * (channels + 4)) + codes + scales
