@@ -169,6 +169,46 @@ def test_torchs_own_kernels_take_our_operands(form, rows):
         check("torch", inputs._replace(x_scale=inputs.x_scale[:1]))
 
 
+def repeated(x):
+    return x[:1].expand(x.shape)
+
+
+def by_column(x):
+    return x.T.contiguous().T
+
+
+def misaligned(x):
+    return torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
+
+
+def as_torch_checks_it(x, codes, x_scale, scale, bias, _, dtype, __):
+    """The layouts that ``_scaled_mm`` demands on a GPU."""
+    assert x.stride(1) == codes.stride(0) == 1 and x.stride(0) >= x.shape[1]
+    assert x_scale.T.is_contiguous() and scale.T.is_contiguous()
+    assert not any(each.data_ptr() % 16 for each in (x, codes, x_scale, scale))
+    return linears.exact(x, codes, x_scale, scale, bias, dtype)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "torch"])
+@pytest.mark.parametrize("form", ["row", "block"])
+@pytest.mark.parametrize("lay_out", [repeated, by_column, misaligned])
+def test_operands_as_they_lay_before_the_models_own_copies(backend, form, lay_out, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch, "_scaled_mm", as_torch_checks_it)
+    x, x_scale, [(codes, scale, _)], *_ = random_inputs(8, 512, [256], form)
+    inputs = LinearInputs(lay_out(x), lay_out(x_scale), (Weight(codes, lay_out(scale)),))
+    check(backend, inputs, by_block=form == "block")
+
+
+@pytest.mark.parametrize(("rows", "stride"), [(1, 1), (1, 515), (8, 0), (8, 16)])
+def test_tma_gets_rows_that_are_aligned_and_do_not_overlap(rows, stride):
+    inputs = random_inputs(rows, 512, [64])
+    inputs = inputs._replace(x=inputs.x.as_strided((rows, 512), (stride, 1)))
+    with mock.patch("fa_kernels.linear.cuda.launch.launch") as launch:
+        planning.plan_of(plan_linear, describe(inputs, dtype=BF16), inputs, "cuda", target=SM90)
+    assert launch.call_args.kwargs["x_map"].buffer.strides == (512, 1)
+
+
 SHAPES = [(4096, (4096, 1024, 1024)), (3584, (18944, 18944)), (14336, (4096,)), (576, (576,))]
 
 

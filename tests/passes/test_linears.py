@@ -199,6 +199,31 @@ def test_rows_that_are_dropped_without_having_been_added():
     assert outcomes(checked(lambda x, a, _: scaled(x, a)[:3], *tensors(20))) == [("cuda",)]
 
 
+@pytest.mark.parametrize("operand", [2, 3], ids=["input", "weight"])
+@pytest.mark.parametrize("form", ["row", "block"])
+def test_one_scale_that_is_repeated_for_torch(form, operand):
+    def program(x, weight):
+        operands = list(linears.operands(x, weight, form))
+        scale = operands[operand]
+        operands[operand] = scale[:1, :1].expand(scale.shape).T.contiguous().T
+        return torch._scaled_mm(*operands, out_dtype=BF16)
+
+    assert outcomes(checked(program, *tensors(20, form, [256]), limit=0.006)) == [("cuda",)]
+
+
+@pytest.mark.parametrize(("depth", "backend"), [(512, "cuda"), (640, "torch")])
+def test_dynamic_rows_keep_torchs_call_if_it_pads_the_block_scales(depth, backend):
+    x, weight = tensors(20, "block", [256], depth=depth, device="meta")
+    torch._dynamo.mark_dynamic(x, 1)
+
+    def program(x):
+        codes, scales = programs.per_group(x[0], 128)
+        return torch._scaled_mm(codes, weight[0].T, scales, weight[1].T, out_dtype=BF16)
+
+    (site,) = explain_on_cpu(program, x, target="sm90").linears
+    assert site.backend == backend and ("multiple of 512" in site.reason) == (backend == "torch")
+
+
 @pytest.mark.parametrize("form", ["tensor", "row", "block"])
 def test_scaled_mm_v2(form):
     kinds = F.ScalingType

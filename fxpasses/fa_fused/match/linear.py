@@ -65,7 +65,9 @@ def match_matmul(builder: Builder, node: fx.Node, may_guard: bool) -> Matmul:
     if any(value(each).device != value(x).device for each in (codes, x_scale, scale, bias or x)):
         raise NoMatch("its tensors are on several devices")
     result, x, x_scale = _without_padding(node, x, x_scale)
-    x_scale, scale = (_as_matrix(builder, _before_copies(each)) for each in (x_scale, scale))
+    x_scale, scale = _before_copies(x_scale), _before_copies(scale)
+    if form != "block":
+        x_scale, scale = _as_matrix(builder, x_scale), _as_matrix(builder, scale)
     weight = Weight(
         codes, _transposed(builder, scale), bias and builder.reshape(bias, [_count(bias)])
     )

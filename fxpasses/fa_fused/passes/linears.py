@@ -21,6 +21,7 @@ from fa_kernels.linear.dispatch import unsupported_linear
 from fa_kernels.linear.op import LINEAR
 from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import MOST_WEIGHTS, LinearInputs, LinearSpec
+from fa_kernels.linear.vendor import BLOCK_DEPTH_STEP
 
 SITES = "fa_fused_linears"  # in a linear node's meta: the indices of its matmuls in the report
 _SCALE_OPS = (CONVERT, aten.reciprocal.default, aten.full.default)
@@ -108,9 +109,12 @@ def _choose(matmuls: list[Matmul], settings: Settings) -> _Choice:
     target, emulate = settings.target_for(value(matmuls[0].x).device)
     if settings.linear_backend != "auto":
         return _Choice(settings.linear_backend, emulate)
-    if not all(size.is_Integer for size in _sizes(matmuls)):
-        return _Choice("auto", emulate, "torch's own kernel takes the calls that have many rows")
     spec = _spec_of(matmuls)
+    if not all(size.is_Integer for size in _sizes(matmuls)):
+        if spec.by_block and spec.depth % BLOCK_DEPTH_STEP:
+            need = f"a depth that is a multiple of {BLOCK_DEPTH_STEP}, or linear_backend='cuda'"
+            return _Choice("torch", reason=f"with dynamic rows, block scales need {need}")
+        return _Choice("auto", emulate, "torch's own kernel takes the calls that have many rows")
     if target and beats_torch(spec, target):
         return _Choice("cuda", emulate)
     return _Choice("torch", reason=f"torch's own kernel is as fast at {spec.rows} rows")

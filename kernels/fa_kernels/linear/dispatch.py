@@ -70,13 +70,19 @@ def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
 
 
 def _aligned(plan: Plan, spec: LinearSpec, inputs: LinearInputs) -> tuple[LinearSpec, LinearInputs]:
-    x = inputs.x if spec.quant else vectorizable(plan, inputs.x)
+    x = inputs.x if spec.quant else _row_major(plan, inputs.x)
     weights = tuple(
         [each._replace(codes=vectorizable(plan, each.codes)) for each in inputs.weights]
     )
     if weights != inputs.weights:  # a copy may still be running
         spec = dataclasses.replace(spec, weights_are_ready=False)
     return spec, inputs._replace(x=x, weights=weights)
+
+
+def _row_major(plan: Plan, x: Buffer) -> Buffer:
+    """TMA and cuBLAS want each row to begin after the last, and check a lone row's stride too."""
+    x = x.view(*x.shape) if x.is_contiguous() else x
+    return vectorizable(plan, x) if x.strides[0] >= x.shape[1] else plan.copy(x)
 
 
 def _with_neighbours_apart(
