@@ -15,7 +15,7 @@ from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.kv_cache.reference.fp8_cache import pack
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
-from support import numerics, programs, routes
+from support import layouts, numerics, programs, routes
 from support.compiling import DEVICE, random_qkv
 from support.masks import mask_options
 from support.programs import E4M3
@@ -61,16 +61,12 @@ def test_sections_of_heads_with_a_remainder(monkeypatch):
     check(random_qkv(5, 2, 1, 70), causal=True)
 
 
-def odd_offset(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
 LAYOUTS = {
     "token-major": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "channels outermost": lambda x: x.mT.contiguous().mT,
+    "channels outermost": layouts.by_column,
     "sliced": lambda x: torch.cat([x, x[..., :3]], -1)[..., :-3],
-    "odd offset": odd_offset,
-    "expanded": lambda x: x[:1].expand_as(x),
+    "odd offset": layouts.odd_offset,
+    "expanded": layouts.expanded,
 }
 
 

@@ -14,7 +14,7 @@ from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec, Weight, describe
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.runtime.target import NAMED_TARGETS
-from support import linears, numerics, planning
+from support import layouts, linears, numerics, planning
 from support.compiling import DEVICE
 
 BF16, SM90 = torch.bfloat16, NAMED_TARGETS["sm90"]
@@ -169,18 +169,6 @@ def test_torchs_own_kernels_take_our_operands(form, rows):
         check("torch", inputs._replace(x_scale=inputs.x_scale[:1]))
 
 
-def repeated(x):
-    return x[:1].expand(x.shape)
-
-
-def by_column(x):
-    return x.T.contiguous().T
-
-
-def misaligned(x):
-    return torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
-
-
 def as_torch_checks_it(x, codes, x_scale, scale, bias, _, dtype, __):
     """The layouts that ``_scaled_mm`` demands on a GPU."""
     assert x.stride(1) == codes.stride(0) == 1 and x.stride(0) >= x.shape[1]
@@ -191,7 +179,7 @@ def as_torch_checks_it(x, codes, x_scale, scale, bias, _, dtype, __):
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "torch"])
 @pytest.mark.parametrize("form", ["row", "block"])
-@pytest.mark.parametrize("lay_out", [repeated, by_column, misaligned])
+@pytest.mark.parametrize("lay_out", [layouts.expanded, layouts.by_column, layouts.odd_offset])
 def test_operands_as_they_lay_before_the_models_own_copies(backend, form, lay_out, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(torch, "_scaled_mm", as_torch_checks_it)
