@@ -1,137 +1,287 @@
-"""A whole generate() by the wall clock, for a Llama of the 8B shape with per-token FP8 linears.
+"""A whole generate() by the wall clock, for a Llama of the 8B shape, beside what else a user may pick.
 
-    python benchmarks/generate.py [--layers 32] [--batch 16] [--prompt 4096] [--new 128]
+    python benchmarks/generate.py [--cases 1x512+256 16x4096+128] [--sides fa_fused vllm]
 
-Both sides compile prefill, and decode under CUDA graphs. Stock Inductor has a StaticCache, and
-fa_fused an FP8Cache. Weights are random. Compile caches start empty. One sequence is checked
-against the eager model on the same tokens: its logits, and its values in the second layer's cache.
+    eager         bf16, as transformers runs it
+    inductor      bf16 under torch.compile, with a StaticCache and CUDA graphs in decode
+    inductor-fp8  the same with torchao's PerRow FP8 linears
+    fa_fused      those linears under compile_generation, with its own cache and with an FP8Cache
+    vllm          its FP8 linears and FP8 cache, if it is installed
+
+Weights are random, and the output head stays in bf16. Compile caches start empty. Inductor compiles
+each case anew for minutes, so it runs only the first. Logits are checked against the eager model's
+on the same tokens, and have to be several times closer to them than a wrong mask or scale would be.
+Of vLLM, which makes up its own weights, only the count of tokens is checked.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import os
+import random
+import re
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import fa_fused
 import harness
-from fa_fused.scaled_linear import ScaledLinear
-from fa_kernels.kv_cache.op import UNPACK
 
-# Rounding differences grow through 32 random FP8 layers. Unrelated logits give 1.4.
-# Single steps scatter on both sides of the limit, so it applies to all of them together.
-LOGIT_ERROR_LIMIT = 0.6
-# The second layer's V lies behind one attention alone, so it shows much smaller faults.
-CACHE_ERROR_LIMIT = 0.2
+SIDES = ["eager", "inductor", "inductor-fp8", "fa_fused", "vllm"]
+SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
+FAULT_MARGIN = 3
+Sizes = tuple[int, int, int]  # batch, prompt, new tokens
+Run = Callable[[int, int, int], Any]
 
 
-def build_model(layers: int) -> Any:
+def llama_config(layers: int) -> LlamaConfig:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-    config = LlamaConfig(
-        num_attention_heads=32, num_key_value_heads=8, num_hidden_layers=layers, **sizes
-    )
-    config.max_position_embeddings, config.eos_token_id = 1 << 17, None
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    others = {"max_position_embeddings": 1 << 17, "architectures": ["LlamaForCausalLM"]}
+    return LlamaConfig(num_hidden_layers=layers, **sizes, **heads, **others)
+
+
+def build_model(layers: int, is_fp8: bool) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    for name, module in list(model.model.layers.named_modules()):
-        if isinstance(module, torch.nn.Linear):
-            model.model.layers.set_submodule(name, ScaledLinear.quantizing(module, "token"))
+        model = AutoModelForCausalLM.from_config(llama_config(layers), dtype=torch.bfloat16).eval()
+    # As in a trained model, each layer adds a little. Or rounding would grow until it hid a fault.
+    model.model.embed_tokens.weight.normal_()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.25)
+        layer.mlp.down_proj.weight.mul_(0.02)
+    model.generation_config.pad_token_id = 0
+    if is_fp8:
+        recipe = Float8DynamicActivationFloat8WeightConfig(
+            granularity=PerRow(), set_inductor_config=False
+        )
+        quantize_(model.model.layers, recipe)
     return model
 
 
-def cached_values(layer: Any) -> torch.Tensor:
-    """Of the last sequence."""
-    values = layer.values[-1:]
-    if values.dtype != torch.uint8:
-        return values
-    return UNPACK(values, layer.scales.values[-1:], None, torch.bfloat16)
+def seconds(run: Run, sizes: Sizes) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run(*sizes)
+    return time.perf_counter() - start
 
 
-def checked_errors(name: str, model: Any, found: Any, new_tokens: int) -> dict[str, float]:
-    tokens, logits = found.sequences[-1:, :-1], torch.stack(found.logits, 1)[-1:]
-    eager = type(model).forward(model, tokens, use_cache=True, logits_to_keep=new_tokens)
-    ours, theirs = (cached_values(each.past_key_values.layers[1]) for each in (found, eager))
-    prompt = found.sequences.shape[1] - new_tokens
-    parts = {"prompt": slice(prompt), "new": slice(prompt, tokens.shape[1])}
-    errors = {
-        part: harness.checked_error(
-            f"{name}'s cache ({part})", ours[:, :, keys], theirs[:, :, keys], CACHE_ERROR_LIMIT
-        )
-        for part, keys in parts.items()
+def timed(run: Run, sizes: Sizes) -> dict[str, float]:
+    """Medians of five calls after one more. A side that is slow gets fewer."""
+    batch, prompt, new = sizes
+    run(batch, prompt, 4)
+    whole = [seconds(run, sizes)]
+    while len(whole) < 5 and sum(whole) < 6:
+        whole.append(seconds(run, sizes))
+    total = statistics.median(whole)
+    first = statistics.median(seconds(run, (batch, prompt, 1)) for _ in range(3))
+    return {"s": total, "first_token_ms": first * 1e3, "step_ms": (total - first) * 1e3 / (new - 1)}
+
+
+def kernels_ms(run: Run, sizes: Sizes) -> float:
+    """For how long a decode step has a kernel running. Kernels that overlap count once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(*sizes)
+    events = profile.profiler.kineto_results.events()
+    steps = {each.correlation_id() for each in events if each.name() == "cudaGraphLaunch"}
+    kernels = [x for x in events if x.device_type().name == "CUDA" and x.correlation_id() in steps]
+    busy, until = 0, 0
+    for start, end in sorted((each.start_ns(), each.end_ns()) for each in kernels):
+        busy, until = busy + max(end - max(start, until), 0), max(until, end)
+    return busy / 1e6 / len(steps)
+
+
+def generator(model: Any, new_cache: Callable[[int, int], Any], **options: Any) -> Run:
+    """The call may end early, as users' calls may, but the end token is out of reach."""
+
+    def run(batch: int, prompt: int, new: int, padding: int = 0, **more: Any) -> Any:
+        tokens = torch.randint(model.config.vocab_size, (batch, prompt), device="cuda")
+        mask = (torch.arange(prompt, device="cuda") >= padding).long().repeat(batch, 1)
+        more |= {"past_key_values": new_cache(batch, prompt), "eos_token_id": 1 << 30}
+        output = model.generate(tokens, attention_mask=mask, max_new_tokens=new, **options, **more)
+        assert getattr(output, "sequences", output).cpu().shape == (batch, prompt + new)
+        return output
+
+    return run
+
+
+def checked_errors(name: str, model: Any, run: Run, sizes: Sizes) -> dict[str, float]:
+    """Of the last sequence, with half of the prompt as padding."""
+    batch, prompt, new = *sizes[:2], min(sizes[2], 32)
+    found = run(batch, prompt, new, prompt // 2, output_logits=True, return_dict_in_generate=True)
+    tokens, ours = found.sequences[-1:, :-1], torch.stack(found.logits, 1)[-1:]
+    mask = (torch.arange(tokens.shape[1], device="cuda") >= prompt // 2).long()[None]
+
+    def eager(mask: torch.Tensor = mask, scale: float = 1.0) -> torch.Tensor:
+        for layer in model.model.layers:
+            layer.self_attn.scaling = scale * 128**-0.5
+        return type(model).forward(model, tokens, mask, logits_to_keep=new).logits.float()
+
+    faults = {"wrong_mask": eager(mask=torch.ones_like(mask)), "wrong_scale": eager(scale=2**0.5)}
+    exact = eager()
+    errors = {kind: harness.checked_error(kind, x, exact, torch.inf) for kind, x in faults.items()}
+    limit = min(errors.values()) / FAULT_MARGIN
+    return errors | {"error": harness.checked_error(name, ours, exact, limit)}
+
+
+def mixed_calls(run: Run, count: int) -> dict[str, Any]:
+    """The memory that torch holds after each fifth of them, and how many graphs Dynamo added."""
+    stats, pick, reserved = torch._dynamo.utils.counters["stats"], random.Random(0).randint, []
+    graphs = stats["unique_graphs"]
+    for call in range(1, count + 1):
+        run(pick(1, 8), pick(1, 600), pick(1, 6))
+        if call % max(count // 5, 1) == 0:
+            reserved.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    return {"allocated_and_reserved": reserved, "new_graphs": stats["unique_graphs"] - graphs}
+
+
+def transformers_runs(side: str, model: Any, cases: list[Sizes]) -> dict[str, Run]:
+    if side == "eager":
+        return {side: generator(model, lambda *_: None)}
+    most_new = max(new for *_, new in cases)
+    if side.startswith("inductor"):
+        model.forward = torch.compile(model.forward)  # transformers adds the CUDA graphs
+        cache = StaticCache(model.config, cases[0][1] + most_new)
+        cache.early_initialization(cases[0][0], 8, 128, torch.bfloat16, model.device)
+        return {side: generator(model, lambda *_: cache.reset() or cache)}
+    fa_fused.hf.compile_generation(model, strict=True)
+
+    def fp8_cache(_: int, prompt: int) -> Any:
+        return fa_fused.hf.FP8Cache(model.config, prompt + most_new)
+
+    return {
+        "fa_fused, FP8Cache": generator(model, fp8_cache),
+        "fa_fused, FP8Cache, sampling": generator(model, fp8_cache, **SAMPLED),
+        "fa_fused": generator(model, lambda *_: None),
     }
-    return errors | {"logits": harness.checked_error(name, logits, eager.logits, LOGIT_ERROR_LIMIT)}
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    model, is_ours = build_model(options.layers), name == "fa_fused"
-    backend = fa_fused.backend(strict=True) if is_ours else "inductor"
-    fa_fused.hf.compile_generation(model, backend=backend)
-    cache_type = fa_fused.hf.FP8Cache if is_ours else StaticCache
-    cache = cache_type(model.config, options.prompt + options.new)
-    cache.early_initialization(options.batch, 8, 128, torch.bfloat16, model.device)
-    prompt = torch.randint(model.config.vocab_size, (options.batch, options.prompt), device="cuda")
+def vllm_run(options: argparse.Namespace, folder: str) -> Run:
+    from vllm import LLM, SamplingParams
 
-    def seconds(new_tokens: int) -> float:
-        cache.reset()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        tokens = model.generate(prompt, past_key_values=cache, max_new_tokens=new_tokens)
-        assert tokens.cpu().shape == (options.batch, options.prompt + new_tokens)
-        return time.perf_counter() - start
+    llama_config(options.layers).save_pretrained(folder)
+    longest = max(prompt + new for _, prompt, new in options.cases)
+    tokens = max(batch * (prompt + new + 16) for batch, prompt, new in options.cases)
+    engine = LLM(
+        folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        dtype="bfloat16",
+        quantization="fp8",
+        kv_cache_dtype="fp8",
+        max_model_len=longest,
+        enable_prefix_caching=False,
+        # The other sides are on the same GPU.
+        kv_cache_memory_bytes=2 * tokens * options.layers * 2048,
+        gpu_memory_utilization=0.2,
+        kernel_config={"enable_flashinfer_autotune": False},
+    )
 
-    def errors() -> dict[str, float]:
-        cache.reset()
-        logged = {"output_logits": True, "return_dict_in_generate": True}
-        found = model.generate(prompt, past_key_values=cache, max_new_tokens=options.new, **logged)
-        return checked_errors(name, model, found, options.new)
+    def run(batch: int, prompt: int, new: int) -> None:
+        rows = torch.randint(128256, (batch, prompt)).tolist()
+        sampling = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        found = engine.generate([{"prompt_token_ids": x} for x in rows], sampling, use_tqdm=False)
+        assert [len(each.outputs[0].token_ids) for each in found] == [new] * batch
 
-    first_call = seconds(4)
+    return run
+
+
+def measure(side: str, options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
+    cases = options.cases[:1] if side.startswith("inductor") else options.cases
+    model = None if side == "vllm" else build_model(options.layers, "fp8" in side or "fa_" in side)
+    start = time.perf_counter()
+    runs = transformers_runs(side, model, cases) if model else {side: vllm_run(options, folder)}
+    next(iter(runs.values()))(*cases[0][:2], 4)
+    first_call = {"first_call_s": time.perf_counter() - start}
+    print(f"{side}: first call in {first_call['first_call_s']:.1f} s", flush=True)
+    if side == "fa_fused again":
+        return [{"side": side, **first_call}]
+    for run in runs.values() if side == "fa_fused" else ():  # builds kernels, while others compile
+        for batch, prompt, _ in cases:
+            run(batch, prompt, 4)
+    torch.cuda.empty_cache()
     harness.wait_for_all()
+    results: list[dict[str, Any]] = [{"side": side, **first_call}]
     with harness.the_gpu():
-        whole, prefill = (statistics.median(map(seconds, [n] * 3)) for n in (options.new, 1))
-        result = {"case": name, "s": whole, "prefill_s": prefill, "first_s": first_call}
-        result["error"] = errors()
-    return result | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+        for sizes in cases:
+            for name, run in runs.items():
+                result = {"side": name, "case": "{}x{}+{}".format(*sizes), **timed(run, sizes)}
+                if side == "fa_fused":
+                    result["kernels_ms"] = kernels_ms(run, sizes)
+                if side not in ("eager", "vllm"):
+                    result |= checked_errors(name, model, run, sizes)
+                print(result, flush=True)
+                results.append(result)
+        if side == "fa_fused" and options.mixed:
+            results.append({"side": side, **mixed_calls(runs[side], options.mixed)})
+            print(results[-1], flush=True)
+        torch.cuda.empty_cache()
+    return results
+
+
+def report(results: list[dict[str, Any]]) -> None:
+    columns = {"s": ".3f", "first_token_ms": ".0f", "step_ms": ".2f", "kernels_ms": ".2f"}
+    columns |= dict.fromkeys(("error", "wrong_mask", "wrong_scale"), ".3f")
+    rows = [
+        [
+            x["case"],
+            x["side"],
+            *(format(x[c], form) if c in x else "" for c, form in columns.items()),
+        ]
+        for x in results
+        if "case" in x
+    ]
+    harness.print_table(["case", "side", *columns], sorted(rows, key=lambda row: row[0]))
+    rows = [[x["side"], f"{x['first_call_s']:.1f}"] for x in results if "first_call_s" in x]
+    harness.print_table(["side", "first call, s"], rows)
+
+
+def parsed_sizes(case: str) -> Sizes:
+    batch, prompt, new = map(int, re.split("[x+]", case))
+    if min(batch, prompt // 2, new - 3) < 1:
+        raise ValueError(case)
+    return batch, prompt, new
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in (("layers", 32), ("batch", 16), ("prompt", 4096), ("new", 128)):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--jobs", type=int, default=1, help="2 compiles both sides at once")
+    cases, metavar = [(1, 512, 256), (16, 4096, 128)], "BATCHxPROMPT+NEW"
+    parser.add_argument("--cases", nargs="+", type=parsed_sizes, default=cases, metavar=metavar)
+    installed = [side for side in SIDES if side != "vllm" or importlib.util.find_spec(side)]
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=installed)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--mixed", type=int, default=0, help="calls of mixed sizes, for the memory")
+    parser.add_argument("--jobs", type=int, default=1, help="sides that compile at a time")
     parser.add_argument("--json", type=Path, default=Path("results/generate.json"))
     options = parser.parse_args()
-    if min(options.layers, options.new) < 2:
-        parser.error("the checks need at least two layers and two new tokens")
     harness.require_gpu()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(harness.DEFAULT_JOBS, 32))  # the default
+    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     with tempfile.TemporaryDirectory() as folder:
-        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
-            os.environ[variable] = folder
-        each = functools.partial(measure, options=options)
-        results = harness.in_processes(each, ["stock", "fa_fused"], options.jobs)
-    rows = [
-        [
-            r["case"],
-            f"{r['s']:.2f}",
-            f"{r['prefill_s']:.2f}",
-            f"{r['first_s']:.0f}",
-            str(r["graphs"]),
-            *(f"{error:.3f}" for error in r["error"].values()),
-        ]
-        for r in results
-    ]
-    header = ["seconds", "generate", "prefill alone", "first call", "graphs"]
-    harness.print_table([*header, "error in cache, prompt", "new tokens", "in logits"], rows)
-    harness.save(options.json, results)
+        each = functools.partial(measure_with_own_caches, options=options, root=folder)
+        results = harness.in_processes(each, options.sides, options.jobs)
+        if "fa_fused" in options.sides:  # a new process, which finds the caches full
+            results += harness.in_processes(each, ["fa_fused again"], 1)
+    flat = [result for some in results for result in some]
+    harness.save(options.json, flat)
+    report(flat)
+
+
+def measure_with_own_caches(side: str, options: argparse.Namespace, root: str) -> Any:
+    folder = f"{root}/{side.removesuffix(' again')}"
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
+        os.environ[name] = folder
+    return measure(side, options, folder)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ def examples():
         ),
         "rope_and_pack": ((*rope, v, *packed, start), rotation | {"place": "run"}),
         "advance_counters": (([start, start + 1], 3), {}),
+        "set_centres": ((k, packed[4], start), {}),
         "pack_into": ((k, v, *packed, start), {}),
         "unpack_cache": ((codes[0], packed[2], packed[4], q.dtype), {}),
     }

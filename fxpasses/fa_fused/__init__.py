@@ -3,8 +3,8 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from fa_fused.common.report import FusionError, LinearSite, QuantSite, Report, Site
-from fa_fused.compile.backend import backend, explain
+from fa_fused.common.report import FusionError, Generation, LinearSite, QuantSite, Report, Site
+from fa_fused.compile.backend import backend, explain, report_of
 from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.quantize import quantize_fp8
 from fa_fused.serving.cache import CacheFullError, PagedKVCache
@@ -19,6 +19,7 @@ __all__ = [
     "CacheFullError",
     "FusionError",
     "FusionPass",
+    "Generation",
     "LinearSite",
     "PagedKVCache",
     "QuantSite",
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "paged_attention",
     "quantize_fp8",
+    "report_of",
     "warmup",
     "workspace_bytes",
 ]

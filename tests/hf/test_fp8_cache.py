@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fa_fused
-from fa_fused.hf.generation import _tensors_in
 from support import numerics
 from support.compiling import DEVICE, explain
 from support.decoders import tiny_config, tiny_decoder, transformers
@@ -19,11 +18,19 @@ def states(tokens):
     return torch.randn(2, 2, 1, tokens, 64).to(DEVICE, torch.float16)
 
 
+def tensors_in(holder):
+    for held in holder if isinstance(holder, list) else vars(holder).values():
+        if isinstance(held, torch.Tensor):
+            yield held
+        elif isinstance(held, list) or hasattr(held, "is_compileable"):
+            yield from tensors_in(held)
+
+
 def test_it_takes_half_the_memory():
     caches = new_cache(4096), transformers.StaticCache(tiny_config(), 4096)
     for cache in caches:
         cache.early_initialization(2, 1, 64, torch.bfloat16, torch.device(DEVICE))
-    ours, theirs = (sum(x.nbytes for x in _tensors_in(cache)) for cache in caches)
+    ours, theirs = (sum(x.nbytes for x in tensors_in(cache)) for cache in caches)
     assert ours / theirs == pytest.approx((64 + 2) / 128, abs=0.001)
 
 

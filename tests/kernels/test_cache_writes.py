@@ -6,6 +6,7 @@ import torch
 from fa_kernels.kv_cache.reference import fp8_cache as reference_packing
 from fa_kernels.kv_cache.reference import write as reference
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton import centres
 from fa_kernels.kv_cache.triton import fp8_cache as packing
 from fa_kernels.kv_cache.triton import write as heads
 from support import numerics, planning
@@ -78,3 +79,20 @@ def test_packing_against_reference(dim, rotation, start, tokens):
     assert (
         numerics.relative_error(unpacked[1].narrow(2, start or 0, tokens), v) < numerics.FP8_OUTPUT
     )
+
+
+@pytest.mark.parametrize("tokens", [2, 3, 41])
+@pytest.mark.parametrize("position", [None, 0, 7])
+def test_centres_against_reference(tokens, position):
+    """Each head has other centres set already, and some have keys far off at either end."""
+    k = torch.randn(2, tokens, 8, 80, device=DEVICE).bfloat16().transpose(1, 2)
+    k[0, ::2, :5] += 30
+    k[1, :, -5:] -= 30
+    k[0, 1, 0, 0], k[0, 1, -1, 1] = torch.nan, torch.inf
+    is_set = torch.arange(8, device=DEVICE)[:, None] >> torch.arange(3, device=DEVICE) & 1
+    ours = torch.randn(2, 8, 3, 80, device=DEVICE) * is_set[..., None]
+    expected = ours.clone()
+    position = None if position is None else torch.tensor(position, device=DEVICE)
+    planning.run(centres.set_centres, k, ours, position)
+    reference_packing.set_centres(k, expected, position)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)

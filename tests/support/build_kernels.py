@@ -12,6 +12,7 @@ from fa_kernels.attention.schedule import prefill_tiling
 from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.attention.spec import DenseInputs, PagedInputs
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
+from fa_kernels.kv_cache.triton.centres import set_centres
 from fa_kernels.kv_cache.triton.fp8_cache import unpack
 from fa_kernels.kv_cache.triton.write import write_heads
 from fa_kernels.linear.dispatch import plan_linear
@@ -53,6 +54,7 @@ def heads(target, place, **rotation):
     if place == "run":
         stored = Write(x, x.byte(), place, x[..., :1], centre=torch.zeros(1, 8, 3, 128))
         yield unpack, x, stored.out, stored.scale, stored.centre
+        yield set_centres, x, stored.centre, slots[0]
     tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
     values = stored._replace(weight=None, centre=None)
     yield write_heads, Write(x, x, "same"), stored, values, slots, tables

@@ -78,6 +78,20 @@ class Unmatched:
 
 
 @dataclasses.dataclass(frozen=True)
+class Generation:
+    """How a ``generate()`` ran."""
+
+    loop: str  # "fa_fused" or "transformers"
+    steps: str  # "cuda_graph", "compiled" or "eager"
+    reason: str | None = None  # why it got less than our loop over CUDA graphs
+
+    def __str__(self) -> str:
+        steps = self.steps.replace("cuda_graph", "CUDA-graph")
+        why = f", as {self.reason}" if self.reason else ""
+        return f"The last generate() took the {self.loop} loop, over {steps} steps{why}."
+
+
+@dataclasses.dataclass(frozen=True)
 class GraphRecord:
     """The outcome for one graph. It travels with Inductor's cache entry, as text."""
 
@@ -90,6 +104,23 @@ class GraphRecord:
     @property
     def outcomes(self) -> tuple[Outcome, ...]:
         return *self.sites, *self.quants, *self.linears
+
+    def within(self, modules: Sequence[str]) -> GraphRecord:
+        """For a graph that each of ``modules`` runs, and whose names start below them."""
+        linears = {linear.layer for linear in self.linears}
+
+        def named(each: Any, module: str) -> Any:
+            changes: dict[str, Any] = {"layer": f"{module}.{each.layer}"}
+            if isinstance(each, LinearSite):
+                others = (f"{module}.{x}" if x in linears else x for x in each.fused_with)
+                changes["fused_with"] = tuple(others)
+            return dataclasses.replace(each, **changes)
+
+        groups: dict[str, Any] = {
+            name: tuple(named(each, module) for module in modules for each in getattr(self, name))
+            for name in ("sites", "quants", "unmatched", "linears")
+        }
+        return dataclasses.replace(self, **groups)
 
     def to_json(self) -> str:
         groups = self.sites, self.quants, self.unmatched, self.linears
@@ -122,13 +153,25 @@ class Report:
     quants: list[QuantSite] = dataclasses.field(default_factory=list)
     unmatched: list[Unmatched] = dataclasses.field(default_factory=list)
     linears: list[LinearSite] = dataclasses.field(default_factory=list)
+    generation: Generation | None = None  # of the last ``generate()``, in `report_of`
+
+    @staticmethod
+    def of(
+        records: Sequence[GraphRecord], output: Any = None, generation: Generation | None = None
+    ) -> Report:
+        sites, quants, unmatched, linears = (
+            [each for record in records for each in getattr(record, name)]
+            for name in ("sites", "quants", "unmatched", "linears")
+        )
+        graphs = [record.graph for record in records if record.graph]
+        return Report(output, sites, graphs, quants, unmatched, linears, generation)
 
     def __repr__(self) -> str:
         targets = sorted({site.emulated_target or "" for site in self.sites} - {""})
         notes = [
             f"Planned for {name}, which is not here: run through reference." for name in targets
         ]
-        return "\n".join([*notes, self.tables()])
+        return "\n".join([*notes, self.tables(), *map(str, filter(None, [self.generation]))])
 
     def tables(self) -> str:
         """Linears, quants, what was not understood, attention sites, and what was gained."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +183,86 @@ def is_plain_fake(value: Any) -> bool:
 def mark_static(tensor: torch.Tensor) -> None:
     """Says that a tensor stays where it is, so that a CUDA graph may write to it."""
     torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: Iterable[int]) -> None:
+    """A size that the program fixes is still allowed to be static."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def named_backend(backend: Any) -> Any:
+    return torch._dynamo.lookup_backend(backend)
+
+
+def uncompiled(function: Any) -> Any:
+    """What ``torch.compile`` was given, if it made ``function``."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def compiling_up_to(graphs: int) -> Any:
+    """A context in which one function may have that many graphs."""
+    return torch._dynamo.config.patch(recompile_limit=graphs)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """All that a call of ``module`` runs around its forward."""
+    shared = torch.nn.modules.module
+    own = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return [
+        *own,
+        *shared._global_forward_pre_hooks.values(),
+        *shared._global_forward_hooks.values(),
+    ]
+
+
+def has_keyword_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs)
+
+
+@contextlib.contextmanager
+def without_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    names = "_forward_pre_hooks", "_forward_hooks"
+    held = [(vars(x), name, vars(x)[name]) for x in modules for name in names if vars(x)[name]]
+    for attributes, name, hooks in held:
+        attributes[name] = type(hooks)()
+    try:
+        yield
+    finally:
+        for attributes, name, hooks in held:
+            attributes[name] = hooks
+
+
+def plain_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a subclass, such as one of torchao's, is made of."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [x for part in parts if isinstance(part, torch.Tensor) for x in plain_tensors(part)]
+
+
+class DeferredTensor(torch.Tensor):
+    """A tensor that ``build`` makes when an op first reads it. ``recipe`` is the caller's."""
+
+    build: Callable[[], torch.Tensor]
+    recipe: Any
+    value: torch.Tensor | None
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, shape: Any, dtype: Any, device: Any, build: Any, recipe: Any) -> Any:
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.build, self.recipe, self.value = build, recipe, None
+        return self
+
+    def _built(self) -> torch.Tensor:
+        if self.value is None:
+            self.value = self.build().contiguous()
+        return self.value
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = torch.utils._pytree.tree_map_only(cls, cls._built, (args, kwargs or {}))
+        return op(*args, **kwargs)
 
 
 def stored_as(number: float, dtype: torch.dtype) -> float:

@@ -72,6 +72,9 @@ class Backend:
         log_unmatched([each for record in records for each in record.unmatched])
         return compiled, records
 
+    def settings(self) -> config.Settings:
+        return config.resolve(self._settings)
+
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         if self._used_cuda_graphs:
@@ -164,16 +167,25 @@ def explain(
                 return compiled
 
             output = torch.compile(fn, backend=recording, dynamic=dynamic)(*args, **kwargs)
-        sites = [site for record in records for site in record.sites]
+        report = Report.of(records, output)
         if breaks := torch_private.graph_breaks()[earlier_breaks:]:
-            sites = [_naming_break(site, max(breaks, key=breaks.count)) for site in sites]
-        quants = [quant for record in records for quant in record.quants]
-        unmatched = [each for record in records for each in record.unmatched]
-        graphs = [record.graph for record in records if record.graph]
-        linears = [linear for record in records for linear in record.linears]
-        return Report(output, sites, graphs, quants, unmatched, linears)
+            commonest = max(breaks, key=breaks.count)
+            report.sites[:] = [_naming_break(site, commonest) for site in report.sites]
+        return report
 
     return run
+
+
+def report_of(model: torch.nn.Module) -> Report:
+    """What `compile_generation` has compiled for ``model``, and how its last ``generate()`` ran."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        for method in map(vars(module).get, ("generate", "forward")):
+            if hasattr(method, "fa_fused_report"):
+                return method.fa_fused_report()  # type: ignore[no-any-return, union-attr]
+    raise ValueError(
+        f"compile_generation has not been called on this {type(model).__name__};"
+        " for torch.compile, use fa_fused.explain"
+    )
 
 
 def _naming_break(site: Site, graph_break: str) -> Site:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,26 @@ from torch import Tensor
 from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from fa_fused.common.torch_private import mark_static
-from fa_kernels.kv_cache.fp8_cache import centre_of
-from fa_kernels.kv_cache.op import PACK_INTO, UNPACK
+from fa_kernels.kv_cache.op import PACK_INTO, SET_CENTRES, UNPACK
 from fa_kernels.kv_cache.spec import CACHE_CENTRES
+from fa_kernels.runtime.log import warn_once
 
 
-class _Packed(StaticLayer):
+def pack(k: Tensor, v: Tensor, places: list[Tensor], centre: Tensor, is_first: bool) -> None:
+    """``places`` take the codes of K and V, and then their scales."""
+    if is_first:
+        centre.zero_()
+    if k.shape[2] > 1:  # a lone key becomes a centre as it is packed
+        SET_CENTRES(k, centre, None)
+    PACK_INTO(k, v, *places, centre, None)
+
+
+def unpacked(stores: Sequence[Tensor], centre: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    k, v, k_scales, v_scales = stores
+    return UNPACK(k, k_scales, centre, dtype), UNPACK(v, v_scales, None, dtype)
+
+
+class FP8Layer(StaticLayer):
     """Keeps codes where its base class keeps K and V, and their scales in a twin of that class."""
 
     keys: Tensor
@@ -38,9 +53,8 @@ class _Packed(StaticLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._check(key_states, value_states)
-        k, v, k_scales, v_scales = self._store(key_states.detach(), value_states.detach())
-        dtype = key_states.dtype
-        return UNPACK(k, k_scales, self.centre, dtype), UNPACK(v, v_scales, None, dtype)
+        stores = self._store(key_states.detach(), value_states.detach())
+        return unpacked(stores, self.centre, key_states.dtype)
 
     def _check(self, k: Tensor, v: Tensor) -> None:
         for new, held in ((k, self.keys), (v, self.values)):
@@ -55,12 +69,16 @@ class _Packed(StaticLayer):
         """Returns the codes and the scales to attend to."""
         # The first keys of each sequence set the centres, so nothing is left of a warm-up run.
         if k.shape[2] > 1:  # or else the op does this
-            kept = self.centre.where(self.cumulative_length != 0, 0)
-            self.centre.copy_(centre_of(k, kept))
+            SET_CENTRES(k, self.centre, self.cumulative_length)
         stores = self.keys, self.values, self.scales.keys, self.scales.values
         PACK_INTO(k, v, *stores, self.centre, self.cumulative_length)
         self.cumulative_length.add_(k.shape[2])
         return stores
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop takes minus the count of tokens, not {tokens_to_remove}")
+        self.cumulative_length.add_(tokens_to_remove)
 
     def reset(self) -> None:
         super().reset()
@@ -73,25 +91,28 @@ class _Packed(StaticLayer):
             tensor.copy_(tensor[beam_idx.to(tensor.device)])
 
 
-class _PackedWindow(_Packed, StaticSlidingWindowLayer):
+class FP8WindowLayer(FP8Layer, StaticSlidingWindowLayer):
     """Leaves it to transformers to place the new tokens, and to slide the window."""
 
     def _store(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        if self.get_seq_length() == 0:
-            self.centre.zero_()
-        if k.shape[2] > 1:
-            self.centre.copy_(centre_of(k, self.centre))
         codes = [x.new_empty(x.shape, dtype=torch.uint8) for x in (k, v)]
         scales = [x.new_empty((*x.shape[:3], 1), dtype=torch.bfloat16) for x in (k, v)]
-        PACK_INTO(k, v, *codes, *scales, self.centre, None)
+        pack(k, v, codes + scales, self.centre, self.get_seq_length() == 0)
         return *StaticSlidingWindowLayer.update(self, *codes), *self.scales.update(*scales)
 
-    def crop(self, *args: Any, **kwargs: Any) -> None:
-        super().crop(*args, **kwargs)  # type: ignore[misc]
-        self.scales.crop(*args, **kwargs)
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove and self.get_seq_length() > self.max_cache_len:
+            raise ValueError(
+                "an FP8Cache cannot take tokens back once its sliding window has moved;"
+                " use a DynamicCache for assisted decoding"
+            )
+        super().crop(tokens_to_remove)
+        self.scales.cumulative_length.copy_(self.cumulative_length)
+        for store in (self, self.scales):
+            store.cumulative_length_int += tokens_to_remove
 
 
-_PACKED = {StaticLayer: _Packed, StaticSlidingWindowLayer: _PackedWindow}
+_FP8_FORMS = {StaticLayer: FP8Layer, StaticSlidingWindowLayer: FP8WindowLayer}
 
 
 class FP8Cache(StaticCache):
@@ -106,5 +127,12 @@ class FP8Cache(StaticCache):
         super().__init__(config, max_cache_len)
         layers: list[Any] = self.layers
         for layer in layers:
-            if type(layer) in _PACKED:
-                layer.scales, layer.__class__ = copy.deepcopy(layer), _PACKED[type(layer)]
+            if type(layer) in _FP8_FORMS:
+                layer.scales, layer.__class__ = copy.deepcopy(layer), _FP8_FORMS[type(layer)]
+        # A recurrent layer has no keys, so there is nothing to say of it.
+        others = [x for x in layers if hasattr(x, "keys") and not isinstance(x, FP8Layer)]
+        if others:
+            warn_once(
+                f"FP8Cache leaves {len(others)} of {len(layers)} layers in 16 bits,"
+                f" as it has no FP8 form of {type(others[0]).__name__}"
+            )

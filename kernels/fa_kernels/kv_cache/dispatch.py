@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fa_kernels.kv_cache.reference.fp8_cache import unpack_into
+from fa_kernels.kv_cache.reference.fp8_cache import set_centres, unpack_into
 from fa_kernels.kv_cache.reference.write import write_heads
 from fa_kernels.kv_cache.spec import Tables, Write
 from fa_kernels.runtime.buffer import Buffer
@@ -28,6 +28,17 @@ def plan_writes(
     from fa_kernels.kv_cache.triton import write
 
     write.write_heads(plan, q, k, v, slots, tables)
+
+
+def plan_centres(plan: Plan, k: Buffer, centre: Buffer, position: Buffer | None) -> None:
+    if k.numel() == 0:
+        return
+    kind = k.dtype, k.shape[3]
+    if plan.choose("cache centring", kind, portable_backends(plan.target)) == "reference":
+        return plan.call(set_centres, k, centre, position)
+    from fa_kernels.kv_cache.triton import centres
+
+    centres.set_centres(plan, k, centre, position)
 
 
 def plan_unpack(

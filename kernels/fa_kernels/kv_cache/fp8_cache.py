@@ -17,10 +17,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_kernels.kv_cache.spec import CENTRE_REACH
-
-_CENTRE_SAMPLES = 16
-_END_KEYS = 4
+from fa_kernels.kv_cache.spec import CENTRE_REACH, CENTRE_SAMPLES, END_KEYS
 
 
 def centre_of(k: Tensor, held: Tensor | None = None) -> Tensor:
@@ -29,9 +26,9 @@ def centre_of(k: Tensor, held: Tensor | None = None) -> Tensor:
     The first is the centre of all keys, and the second that of the last few, which are real if
     padding is on the left. The third stays free until keys at either end lie far from both.
     """
-    tokens, steps = k.shape[2], torch.arange(_CENTRE_SAMPLES, device=k.device)
-    first = (steps % _END_KEYS).clamp_max(tokens - 1)
-    picks = torch.stack([steps * tokens // _CENTRE_SAMPLES, tokens - 1 - first, first])
+    tokens, steps = k.shape[2], torch.arange(CENTRE_SAMPLES, device=k.device)
+    first = (steps % END_KEYS).clamp_max(tokens - 1)
+    picks = torch.stack([steps * tokens // CENTRE_SAMPLES, tokens - 1 - first, first])
     samples = k[:, :, picks].float().nan_to_num(0, 0, 0)
     new = _trimmed_mean(samples)
     held = torch.zeros_like(new) if held is None else held

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels.common.layout import empty_heads
-from fa_kernels.kv_cache.dispatch import plan_unpack, plan_writes
+from fa_kernels.kv_cache.dispatch import plan_centres, plan_unpack, plan_writes
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.runtime import dry_run
 from fa_kernels.runtime.buffer import Buffer, Operand
@@ -141,6 +141,12 @@ _FP8_CACHE = (
 # Writes tokens to an FP8 cache from position ``slots`` on, or without ``slots`` from its start.
 PACK_INTO = define(
     f"pack_into(Tensor k, {_FP8_CACHE}, Tensor? slots) -> ()", planned(_pack), _no_result
+)
+# Sets an FP8 cache's free centres from several keys. At ``position`` 0, all are free.
+SET_CENTRES = define(
+    "set_centres(Tensor k, Tensor(a!) centre, Tensor? position) -> ()",
+    planned(plan_centres),
+    _no_result,
 )
 # The passes look for this op ahead of attention, and have decode read the codes instead.
 UNPACK = define(

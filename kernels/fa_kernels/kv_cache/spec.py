@@ -18,6 +18,8 @@ CACHE_SCHEME = QuantScheme("token", scale_min=2.0**-60, scale_dtype=torch.bfloat
 # A centre is too far from keys beyond this many times their spread. It would then add about 40%
 # to attention's error.
 CENTRE_REACH = 2.0
+CENTRE_SAMPLES = 16  # keys that a centre is found from
+END_KEYS = 4  # of them, how many differ for the centre of the first or the last keys
 
 
 def cache_rotation(dim: int) -> int:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.common.hadamard import rotated_in_blocks
+from fa_kernels.kv_cache.fp8_cache import centre_of
 from fa_kernels.kv_cache.spec import CACHE_CENTRES, CACHE_SCHEME, cache_rotation
 from fa_kernels.quant.reference import saturating_cast
 
@@ -37,6 +38,10 @@ def with_no_centre(centre: Tensor) -> Tensor:
 def chosen_centres(k_scales: Tensor) -> Tensor:
     bits = k_scales.view(torch.int16).long()
     return 2 * (bits < 0) + (bits & 1)
+
+
+def set_centres(k: Tensor, centre: Tensor, position: Tensor | None) -> None:
+    centre.copy_(centre_of(k, centre if position is None else centre.where(position != 0, 0)))
 
 
 def set_free_centre(centre: Tensor, key: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""`compile_generation`. docs/architecture.md follows one call through these files."""

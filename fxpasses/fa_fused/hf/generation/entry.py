@@ -1,0 +1,85 @@
+"""Puts our ``forward`` and ``generate`` on a model, in a form that can be copied and saved."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from fa_fused.common import torch_private
+from fa_fused.common.report import Report
+from fa_fused.compile.backend import backend as fused_backend
+from fa_fused.hf.generation.decoder import Decoder
+from fa_fused.hf.generation.forward import Forward
+from fa_fused.hf.generation.generate import Generate
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+_NAMES = "forward", "generate"
+
+
+def compile_generation(model: Model, *, backend: Any = None, **settings: Any) -> Model:
+    """Compiles the model's layers in place, and returns ``model``.
+
+    ``generate()`` then decodes under CUDA graphs. What cannot be compiled runs as before, and
+    ``fa_fused.report_of(model)`` says why. ``backend`` takes the place of ours, for comparisons.
+    """
+    if not hasattr(model, "generate"):
+        raise TypeError(f"{type(model).__name__} has no generate(); use torch.compile on it")
+    backend = torch_private.named_backend(backend or fused_backend(**settings))
+    # A wrapper, such as PEFT's, hands its calls on to the transformers model inside.
+    inner = next((x for x in model.modules() if hasattr(type(x), "_prefill")), model)
+    originals = [_unwrapped(getattr(inner, name)) for name in _NAMES]
+    vars(inner).update(_Installation(inner, backend, *originals).methods)
+    return model
+
+
+def _unwrapped(method: Any) -> Any:
+    """So that a second call replaces the first one's work, or that of ``torch.compile``."""
+    return method.__wrapped__ if isinstance(method, _Method) else torch_private.uncompiled(method)
+
+
+class _Installation:
+    def __init__(self, model: Any, backend: Any, forward: Any, generate: Any) -> None:
+        self.model, self._arguments = model, (backend, forward, generate)
+        self._decoder = Decoder(model, forward, backend)
+        ours = Forward(self._decoder)
+        self._generate = Generate(self._decoder, ours, generate)
+        parts = zip(_NAMES, (ours, self._generate), (forward, generate), strict=True)
+        self.methods = {name: _Method(self, name, *functions) for name, *functions in parts}
+
+    def report(self) -> Report:
+        return Report.of(self._decoder.compiler.records(), generation=self._generate.last)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Installation:
+        """The copy of a model is compiled too, and shares nothing with this one."""
+        backend, *originals = self._arguments
+        model, *originals = copy.deepcopy([self.model, *originals], memo)
+        return memo.get(id(self)) or _Installation(model, backend, *originals)
+
+
+class _Method:
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, installation: _Installation, name: str, run: Any, original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())  # transformers reads the signature
+        self._installation, self._name, self.run = installation, name, run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # the user compiles the whole model
+            return self.__wrapped__(*args, **kwargs)
+        return self.run(*args, **kwargs)
+
+    def fa_fused_report(self) -> Report:
+        return self._installation.report()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Method:
+        return copy.deepcopy(self._installation, memo).methods[self._name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model is a plain one, which loads without this package."""
+        if getattr(self.__wrapped__, "__self__", None) is self._installation.model:
+            return getattr, (self._installation.model, self._name)
+        return functools.partial, (self.__wrapped__,)

@@ -1,0 +1,109 @@
+"""Moves the making of the model's masks into its compiled layers, where the passes can prove them.
+
+The model asks transformers for a mask as it always does. It gets a stand-in that holds the mask's
+function, and that turns into the real mask if anything but a layer reads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
+
+from fa_fused.common.torch_private import DeferredTensor
+
+ATTENTION_IMPLEMENTATIONS = ("sdpa", "eager")
+
+
+class Padding(NamedTuple):
+    """One of the two is None."""
+
+    starts: Tensor | None  # [batch]: the first real token, if padding is only on the left
+    flags: Tensor | None  # [batch, n]: the last column stands for all later tokens
+
+
+def padding_of(mask: Tensor | None, batch: int, length: int, device: torch.device) -> Padding:
+    """Of the first ``length`` tokens. Those that follow are real."""
+    if mask is None:
+        return Padding(torch.zeros(batch, dtype=torch.int64, device=device), None)
+    flags = torch.zeros(batch, length + 1, dtype=torch.bool, device=device)
+    flags[:, : min(length, mask.shape[1])] = mask[:, :length]
+    flags[:, -1].fill_(True)
+    if (flags[:, :-1] > flags[:, 1:]).any():
+        return Padding(None, flags)
+    return Padding((~flags).sum(1), None)
+
+
+class MaskRecipe:
+    def __init__(
+        self, make: Callable[..., Tensor], rule: Any, padding: Padding, options: dict[str, Any]
+    ) -> None:
+        self.make, self.rule, self.padding, self.options = make, rule, padding, options
+
+    def build(self, batch: int, tokens: int, keys: int, slot: Any, offset: Any) -> Tensor:
+        """For keys from position ``offset`` on, and queries from the key at ``slot`` on."""
+        positions, rule = torch.arange(keys, device=self.options["device"]), self.rule
+        if offset is not None:
+            positions = positions + offset
+
+            def rule(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Any:
+                return self.rule(b, h, q + offset, k + offset)
+
+        starts, flags = self.padding
+        if flags is not None:
+            is_real = flags[:, positions.clamp(max=flags.shape[1] - 1)]
+        else:
+            assert starts is not None
+            is_real = positions >= starts[:, None]
+        mask = self.make(
+            batch_size=batch,
+            q_length=tokens,
+            kv_length=keys,
+            q_offset=slot,
+            mask_function=rule,
+            allow_is_causal_skip=False,
+            **self.options,
+        )
+        if mask.dtype == torch.bool:
+            return mask & is_real[:, None, None]
+        return mask.where(is_real[:, None, None], torch.finfo(mask.dtype).min)
+
+
+@contextlib.contextmanager
+def deferring_masks(
+    implementation: str, find_padding: Callable[[Tensor | None], Padding]
+) -> Iterator[None]:
+    """For this thread. ``find_padding`` gets the model's 2-D mask."""
+    make, thread = ALL_MASK_ATTENTION_FUNCTIONS[implementation], threading.get_ident()
+
+    def defer(**given: Any) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            return make(**given)
+        batch, tokens, keys = given["batch_size"], given["q_length"], given["kv_length"]
+        options = {name: given[name] for name in ("dtype", "device", "use_vmap") if name in given}
+        padding = find_padding(given["attention_mask"])
+        recipe = MaskRecipe(make, given["mask_function"], padding, options)
+
+        def build() -> Tensor:
+            offset = given["kv_offset"]
+            return recipe.build(batch, tokens, keys, given["q_offset"] - offset, offset)
+
+        dtype = torch.bool if implementation == "sdpa" else options["dtype"]
+        return DeferredTensor((batch, 1, tokens, keys), dtype, options["device"], build, recipe)
+
+    AttentionMaskInterface.register(implementation, defer)
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register(implementation, make)
+
+
+def recipe_in(argument: Any) -> MaskRecipe | None:
+    """None too for a mask that was read, and so may have been changed."""
+    is_deferred = isinstance(argument, DeferredTensor) and argument.value is None
+    return argument.recipe if is_deferred else None

@@ -1,0 +1,123 @@
+"""Finds a decoder's layers, and runs two tokens through them to see how they use the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from fa_fused.common import torch_private
+from fa_fused.hf.generation.buffers import DYNAMIC_LAYERS, KVLayout
+from fa_fused.hf.generation.masks import deferring_masks, padding_of, recipe_in
+
+
+class UnsupportedError(Exception):
+    """Says why the model runs as it did before."""
+
+
+class Structure(NamedTuple):
+    layouts: list[KVLayout]
+    tuple_length: int  # of a layer's result, or 0 for a bare tensor
+    output_type: Any  # None if a step gives more than logits and the cache
+
+
+def decoder_layers(model: Any) -> dict[str, nn.Module]:
+    inside = set(model.get_decoder().modules())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, GradientCheckpointingLayer) and module in inside
+    }
+
+
+@contextlib.contextmanager
+def intercepting(layers: Sequence[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, ``call(index, args, kwargs)`` takes the place of each layer's forward."""
+    thread = threading.get_ident()
+
+    def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            return type(layers[index]).forward(layers[index], *args, **kwargs)
+        return call(index, args, kwargs)
+
+    for index, layer in enumerate(layers):
+        vars(layer)["forward"] = functools.partial(forward, index)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+class _Recorder:
+    """A cache of which only ``update`` may be used."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self.updates: list[tuple[int, Tensor, Tensor]] = []
+
+    def update(self, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.updates.append((layer_idx, k, v))
+        return self._cache.update(k, v, layer_idx, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise UnsupportedError(f"its layers use the cache's {name}")
+
+
+def probe(
+    model: Any, forward: Callable[..., Any], layers: list[nn.Module], cache_name: str
+) -> Structure:
+    config = model.config.get_text_config(decoder=True)
+    cache, layouts, results = DynamicCache(config=config), [], []
+    if others := {type(x).__name__ for x in cache.layers if type(x) not in DYNAMIC_LAYERS}:
+        raise UnsupportedError(f"its cache holds a {min(others)}")
+
+    def call(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (args and isinstance(args[0], Tensor) and args[0].shape[:2] == (1, 2)):
+            raise UnsupportedError("its layers do not take [batch, tokens, ...] first")
+        if not any(map(recipe_in, (*args, *kwargs.values()))):
+            raise UnsupportedError("it makes its attention mask in a way of its own")
+        recorder = _Recorder(cache)
+        args, kwargs = replaced(args, kwargs, lambda x: recorder if x is cache else x)
+        args, kwargs = replaced(args, kwargs, lambda x: x.build() if recipe_in(x) else x)
+        results.append(type(layers[index]).forward(layers[index], *args, **kwargs))
+        if [update[0] for update in recorder.updates] != [index] or index != len(layouts):
+            raise UnsupportedError("its layers do not each keep keys and values of their own")
+        k, v = (x.new_empty(1, x.shape[1], 0, x.shape[3]) for x in recorder.updates[0][1:])
+        layouts.append(KVLayout(k, v, getattr(cache.layers[index], "sliding_window", None)))
+        return results[-1]
+
+    tokens = torch.ones(1, 2, dtype=torch.int64, device=model.device)
+    padding = padding_of(None, 1, 2, model.device)
+    with (
+        torch.no_grad(),
+        torch_private.without_hooks(model.modules()),
+        intercepting(layers, call),
+        deferring_masks(config._attn_implementation, lambda _: padding),
+    ):
+        try:
+            inputs = {"input_ids": tokens, "attention_mask": tokens.bool(), cache_name: cache}
+            output = forward(**inputs, use_cache=True, return_dict=True)
+        except UnsupportedError:
+            raise
+        except Exception as error:  # the user's own call may well work
+            problem = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise UnsupportedError(f"a trial on two tokens failed with {problem}") from error
+    if not layouts or len(layouts) != len(cache.layers) or len(layouts) != len(layers):
+        raise UnsupportedError("its layers do not each keep keys and values of their own")
+    is_plain = set(output) == {"logits", cache_name}
+    tuple_length = len(results[0]) if isinstance(results[0], tuple) else 0
+    return Structure(layouts, tuple_length, type(output) if is_plain else None)
+
+
+def replaced(
+    args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple([change(x) for x in args]), {name: change(x) for name, x in kwargs.items()}

@@ -1,0 +1,19 @@
+import contextlib
+
+import pytest
+
+import fa_fused
+from support.compiling import DEVICE, PLAN, without_codegen
+
+
+@pytest.fixture
+def our_backend():
+    with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
+        yield fa_fused.backend(**PLAN)
+
+
+@pytest.fixture
+def backend(request):
+    """For tests of the loops. On a CPU, only the long mode takes the time to run our passes."""
+    is_full = DEVICE == "cuda" or request.config.getoption("--long")
+    return request.getfixturevalue("our_backend") if is_full else "eager"
