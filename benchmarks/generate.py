@@ -1,4 +1,4 @@
-"""A whole generate() by the wall clock, for a Llama of the 8B shape, beside what else a user may pick.
+"""A whole generate() by the wall clock, for a Llama of the 8B shape, beside its peers.
 
     python benchmarks/generate.py [--cases 1x512+256 16x4096+128] [--sides fa_fused vllm]
 

@@ -50,8 +50,7 @@ def with_fp8_linears(model):
 
 @pytest.mark.parametrize(
     ("family", "cache"),
-    [*((family, "ours") for family in WINDOWS), ("Llama", "fp8"), ("Mistral", "fp8")]
-    + [("Mistral", "static")],
+    [*((x, "ours") for x in WINDOWS), ("Llama", "fp8"), ("Mistral", "fp8"), ("Mistral", "static")],
 )
 def test_no_batch_or_length_compiles_after_the_first_call(family, cache):
     layers = {"num_hidden_layers": 4} if family == "Llama" else {}
@@ -126,9 +125,10 @@ def test_the_first_call_shows_progress_and_the_report_says_why(capsys):
 
 
 @pytest.mark.gpu
-def test_a_step_is_one_graph_launch():
+@pytest.mark.parametrize("samples", [False, True])
+def test_a_step_is_one_graph_launch(samples):
     model, inputs = strictly_compiled(with_fp8_linears(tiny_decoder())), prompt()
-    options = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "eos_token_id": 99}
+    options = {"do_sample": samples, "repetition_penalty": 1.1, "eos_token_id": 99}
 
     def runtime_calls(new):
         cache.reset()
@@ -144,7 +144,8 @@ def test_a_step_is_one_graph_launch():
 
     cache = fa_fused.hf.FP8Cache(model.config, 64)
     _, short, long = map(runtime_calls, (10, 10, 30))
-    assert [b - a for a, b in zip(short, long, strict=True)] == [20, 20, 0]
+    # torch's replay sets the seed and the offset of a graph that draws random numbers.
+    assert [b - a for a, b in zip(short, long, strict=True)] == [20, 60 if samples else 20, 0]
 
 
 @pytest.mark.gpu

@@ -114,11 +114,27 @@ def test_what_stays_with_transformers_loop_keeps_its_graphs(pair):
         assert how(pair[0]) == ("transformers", GRAPH), options
 
 
+def test_beams_on_an_fp8_cache(pair):
+    caches = [fa_fused.hf.FP8Cache(pair[0].config, 32) for _ in pair]
+    for model, cache in zip(pair, caches, strict=True):
+        tokens = torch.arange(5, 14, device=DEVICE)[None]
+        allowed = {
+            "prefix_allowed_tokens_fn": lambda _, tokens: [5, 6] if len(tokens) < 11 else [7]
+        }
+        options = {"num_beams": 4, "max_new_tokens": 5, "disable_compile": True}
+        model.generate(tokens, past_key_values=cache, **allowed, **options)
+    # The first layer's V shows the tokens of each beam, whose order may differ.
+    ours, plain = (sorted(x.layers[0].scales.values[:, 0, :13, 0].tolist()) for x in caches)
+    torch.testing.assert_close(ours, plain, atol=0, rtol=0.02)
+    assert len({tuple(beam) for beam in ours}) == 4
+
+
 def test_generation_configs(pair):
     inputs = prompt()
     for options in (
         {"cache_implementation": "static", "disable_compile": True},
         {"prefill_chunk_size": 4},
+        {"prefill_chunk_size": 1},
     ):
         assert_same_tokens(*pair, inputs, **options)
         assert how(pair[0]) == ("fa_fused", GRAPH)
@@ -225,7 +241,54 @@ def test_an_fp8_cache_names_the_layers_that_it_leaves(caplog):
     assert "leaves 2 of 2 layers in 16 bits" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Phi3", "Mixtral"])
+def test_a_window_that_only_the_cache_keeps(backend):
+    """Llama's mask has no window, but transformers gives it a sliding cache, as it does Moshi."""
+    plain = plain_model(sliding_window=5)
+    assert_same_tokens(compiled_copy(plain, backend), plain, prompt())
+
+
+def test_an_image_and_then_text(backend):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(
+        image_size=8, patch_size=4, num_attention_heads=2, **sizes
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=tiny_config(initializer_range=0.2),
+        image_token_index=2,
+        vision_feature_layer=-1,
+    )
+    plain, inputs = transformers.LlavaForConditionalGeneration(config).to(DEVICE).eval(), prompt()
+    inputs["input_ids"][:, 4:8] = 2
+    model = compiled_copy(plain, backend)
+    assert_same_tokens(model, plain, inputs | {"pixel_values": torch.randn(2, 3, 8, 8).to(DEVICE)})
+    assert how(model)[1] != "eager"
+
+
+def test_layers_that_depend_on_the_size_of_the_cache(backend, monkeypatch):
+    def by_length(module, q, k, *args, **kwargs):
+        return sdpa(module, q * k.shape[2], k, *args, **kwargs)
+
+    sdpa = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", by_length)
+    plain = plain_model(initializer_range=0.08)
+    model = compiled_copy(plain, backend)
+    assert_same_tokens(model, plain, prompt())
+    assert "depend on the size of the cache" in fa_fused.report_of(model).generation.reason
+
+
+def test_layers_that_fail_to_compile(caplog):
+    def failing(module, inputs):
+        raise RuntimeError("no compiler")
+
+    plain = plain_model()
+    model = compiled_copy(plain, failing)
+    assert_same_tokens(model, plain, prompt())
+    assert how(model) == ("fa_fused", "eager")
+    assert "model.layers.0 failed to compile" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["GPT2", "Phi3", "Mixtral", "OPT"])
 def test_other_families(family, backend):
     options = {"GPT2": {"scale_attn_by_inverse_layer_idx": True}}.get(family, {})
     plain = plain_model(family, **options)

@@ -186,6 +186,18 @@ def test_no_change_to_the_model_leaves_a_stale_graph(pair):
     assert "model.layers.0 has a hook" in fa_fused.report_of(pair[0]).generation.reason
 
 
+def test_compiled_code_that_is_lost_between_calls(pair):
+    inputs = prompt()
+    before = assert_same_tokens(*pair, inputs)
+    torch.compiler.reset()
+    cache = transformers.StaticCache(pair[1].config, 128)  # as large as ours, and elsewhere
+    for given in (cache, None):
+        assert torch.equal(
+            pair[0].generate(**inputs, past_key_values=given, max_new_tokens=12), before
+        )
+        assert how(pair[0]) == ("fa_fused", GRAPH)
+
+
 def test_a_model_that_reads_its_positions_on_the_host(backend):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     plain = plain_model(rope_parameters=rope, max_position_embeddings=16)
@@ -205,3 +217,17 @@ def test_threads_and_inference_mode(pair):
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         assert list(pool.map(generate, range(6))) == expected
+
+
+def test_threads_sample_while_others_capture(pair):
+    """With one token left to draw, sampling gives the greedy tokens."""
+    model, plain = pair
+    calls = [prompt(1 + n, 6) for n in range(8)]
+    expected = [plain.generate(**inputs, max_new_tokens=20).tolist() for inputs in calls]
+
+    def generate(index):
+        options = {"do_sample": True, "top_k": 1, "logits_processor": [OnTheHost()] * (index % 2)}
+        return model.generate(**calls[index], max_new_tokens=20, **options).tolist()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(generate, range(8))) == expected

@@ -19,7 +19,8 @@ GRAPH = "cuda_graph" if DEVICE == "cuda" else "compiled"
 
 def plain_model(family="Llama", **changes):
     """In fp32, and with weights so large that each token depends on all before it."""
-    return tiny_decoder(family, initializer_range=0.2, **WINDOWS.get(family, {}) | changes).float()
+    options = {"initializer_range": 0.2} | WINDOWS.get(family, {}) | changes
+    return tiny_decoder(family, **options).float()
 
 
 def compiled_copy(plain, backend):

@@ -264,10 +264,13 @@ def _first_and_others(first: str, count: int) -> str:
     return f"{first} and {count - 1} more" if count > 1 else first
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def left_by_fault(error: Exception, leave: Callable[[str], list[Site]]) -> list[Site]:
     """The sites that ``leave`` makes for a fault of ours. If none will log it, this does."""
-    problem = f"{type(error).__name__}: {error}".splitlines()[0]
-    reason = f"a rewrite failed, so stock Inductor compiles this graph: {problem}"
+    reason = f"a rewrite failed, so stock Inductor compiles this graph: {first_line(error)}"
     logger.debug("the rewrite failed here", exc_info=error)
     sites = leave(reason)
     if not any(site.fallback for site in sites):

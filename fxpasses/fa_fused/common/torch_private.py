@@ -73,6 +73,10 @@ def is_inductor_failure(error: Exception) -> bool:
     return isinstance(error, InductorError)
 
 
+def is_compile_failure(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
 def is_building_package() -> bool:
     """Whether AOTInductor is what compiles the current graph."""
     from torch._inductor.virtualized import V
@@ -231,14 +235,6 @@ def without_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     finally:
         for attributes, name, hooks in held:
             attributes[name] = hooks
-
-
-def plain_tensors(tensor: Any) -> list[torch.Tensor]:
-    """Those that a subclass, such as one of torchao's, is made of."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return [x for part in parts if isinstance(part, torch.Tensor) for x in plain_tensors(part)]
 
 
 class DeferredTensor(torch.Tensor):

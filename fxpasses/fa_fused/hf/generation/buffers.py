@@ -53,7 +53,8 @@ class LayerBuffers:
                 f"this cache holds a batch of {len(self.tensors[0])}, not {batch};"
                 " make a new one for another batch"
             )
-        self._window = layout.window if origin.is_sliding else None
+        self.drops_keys = origin.is_sliding
+        self._window = layout.window if self.drops_keys else None
         # A static cache that is shorter than the window would drop keys that are still in it.
         self._is_in_place = is_static and not (self._window and self._window <= self.capacity)
         self.limit = self.capacity if self._is_in_place else None

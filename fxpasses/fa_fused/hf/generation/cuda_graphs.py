@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fa_fused.common.report import first_line
 
 State = dict[str, Tensor]
 Step = Callable[[State], tuple[Tensor, ...]]
@@ -27,6 +30,7 @@ class StepGraph:
         self.state, self.problem = state, problem
         self.trials = trials  # None once a step has run without waiting for the GPU
         self.graph: torch.cuda.CUDAGraph | None = None
+        self._failures = 0
         self._outputs: tuple[Tensor, ...] = ()
 
     def run(self, step: Step, find_pool: Callable[[], Any]) -> tuple[Tensor, ...]:
@@ -50,14 +54,22 @@ class StepGraph:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         side = _capture_stream(torch.cuda.current_device())
         side.wait_stream(current)
-        with torch.cuda.stream(side):
+        with (
+            torch.cuda.stream(side),
+            _uncollected(),
+            torch.compiler.set_stance("fail_on_recompile"),
+        ):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self._outputs = step(self.state)
+                self._outputs, self.graph = step(self.state), graph
+            except Exception as error:  # a direct step compiles what is missing, or raises
+                self._failures += 1
+                self.trials = 0
+                if self._failures == _MOST_TRIALS:
+                    self.problem = f"a capture failed with {first_line(error)}"
             finally:
                 graph.capture_end()
         current.wait_stream(side)
-        self.graph = graph
 
 
 class StepGraphs:
@@ -97,6 +109,18 @@ def _own(x: Tensor) -> Tensor:
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """One for all graphs, as cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Python's collector might destroy a dead model's graphs, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -47,7 +47,9 @@ class DecodeSteps:
         batch = len(state["tokens"])
         length = cache.length if mask is None else mask.shape[1]
         self._padding = padding_of(mask, batch, length, self._device)
-        self._graph, self._room = StepGraph(state, problem=NO_GPU), 0
+        self._has_mask = mask is not None
+        self._graph = StepGraph(state, problem=NO_GPU)
+        self.room = 0  # steps until the buffers move, and with them the graph
 
     @property
     def state(self) -> State:
@@ -60,11 +62,11 @@ class DecodeSteps:
         return self._graph.problem
 
     def make_room(self) -> None:
-        if self._room:
+        if self.room:
             return
         cache = self._cache
         cache.make_room(1)
-        self._room, clock = cache.room, cache.clock()
+        self.room, clock = cache.room, cache.clock()
         state = self.state | {"position": clock.position} | self._padding_state()
         state |= {f"offset {window}": offset for window, offset in clock.offsets.items()}
         if self._device.type != "cuda":
@@ -84,6 +86,8 @@ class DecodeSteps:
         """The model gets a 2-D mask of a fixed width, as it would with a static cache."""
         starts, flags = self._padding
         capacity = max(layer.capacity for layer in self._cache.layers)
+        if starts is not None and not self._has_mask:
+            return {"starts": starts}
         if starts is not None:
             mask = torch.arange(capacity, device=self._device) >= starts[:, None]
             return {"starts": starts, "mask": mask}
@@ -96,15 +100,17 @@ class DecodeSteps:
         self.make_room()
         results = self._graph.run(self._step, self._graphs.pool)
         self._cache.advance(1)
-        self._room -= 1
+        self.room -= 1
         return results
 
     def _step(self, state: State) -> tuple[Tensor, ...]:
         windows = {layer.layout.window for layer in self._cache.layers} - {None}
         clock = Clock(state["position"], {w: state[f"offset {w}"] for w in sorted(windows)})
-        mask, starts = state["mask"], state.get("starts")
+        mask, starts = state.get("mask"), state.get("starts")
         padding = Padding(starts, mask if starts is None else None)
-        inputs = self._decoder.step_inputs(state["tokens"], state["positions"], mask, self._cache)
+        inputs = self._decoder.step_inputs(
+            state["tokens"], state.get("positions"), mask, self._cache
+        )
         output: Any = self._decoder.step(inputs, clock, padding)
         clock.position.add_(1)
         return self._tail(output.logits, state) if self._tail else (output.logits,)

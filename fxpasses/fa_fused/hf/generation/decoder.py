@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -15,6 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from fa_fused.common import torch_private
 from fa_fused.hf.cache import FP8Cache
+from fa_fused.hf.generation.fingerprint import autocast_dtype
 from fa_fused.hf.generation.layers import Arguments, LayerCompiler, run_layer
 from fa_fused.hf.generation.masks import (
     ATTENTION_IMPLEMENTATIONS,
@@ -35,6 +37,7 @@ from fa_fused.hf.generation.working_cache import Clock, WorkingCache, length_of,
 # Held for a step: it swaps things that threads share, and a capture takes over the GPU's RNG.
 STEP_LOCK = threading.RLock()
 _RECOMPILE_LIMIT = 64  # for one kind of step of one model, whose layers may be of several kinds
+_SHAPE_OF_CACHE = "num_hidden_layers", "layer_types", "sliding_window"
 # Dynamo gives a size of 1 a graph of its own. The others are hints for Inductor's tiles.
 _WARM_UP_SIZES = ((1, 384), (1, 1), (6, 384), (6, 1))
 
@@ -44,7 +47,7 @@ class Decoder:
         self.model, self.forward, self.compiler = model, forward, LayerCompiler(backend)
         self.parameters = inspect.signature(forward).parameters
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
-        self._probed_for: Hashable = None
+        self._probed_for: Any = None
         self._problem: str | None = None
         self.structure = Structure([], 0, None)
         self._progress: Any = None
@@ -54,6 +57,11 @@ class Decoder:
     @property
     def config(self) -> Any:
         return self.model.config.get_text_config(decoder=True)
+
+    def on_its_device(self) -> Any:
+        """Streams and CUDA graphs belong to the current GPU."""
+        device = self.model.device
+        return torch.cuda.device(device if device.type == "cuda" else -1)
 
     def check_model(self) -> None:
         """Raises `UnsupportedError` unless the layers, as the model now is, can be compiled."""
@@ -66,15 +74,16 @@ class Decoder:
             raise UnsupportedError(f"its attn_implementation is {attention!r}, and not 'sdpa'")
         if "position_ids" not in self.parameters:  # its positions would follow the mask's width
             raise UnsupportedError("it takes no position_ids")
-        if model.training:
-            raise UnsupportedError("it is in training mode; call model.eval()")
+        if model.training and model.is_gradient_checkpointing:  # which turns its cache off
+            raise UnsupportedError("it is set up for training; call model.eval()")
         layers = decoder_layers(model)
         if any("forward" in vars(layer) for layer in layers.values()):
             raise UnsupportedError("its layers are wrapped, as they are under a device_map")
         if any(map(torch_private.has_keyword_hooks, model.modules())):
             raise UnsupportedError("it has a hook that takes keyword arguments, such as the cache")
-        autocast = torch.is_autocast_enabled(model.device.type)
-        state = *layers.values(), attention, model.device, model.dtype, autocast
+        shape = [copy.copy(getattr(self.config, name, None)) for name in _SHAPE_OF_CACHE]
+        state = *layers.values(), *shape, attention, model.device, model.dtype, model.training
+        state = *state, autocast_dtype(model)
         if state != self._probed_for:
             self._layers, self._probed_for, self._problem = list(layers.items()), None, None
             try:
@@ -150,23 +159,23 @@ class Decoder:
                 cache.commit(index, view)
             return result
 
-        with self._stepping(cache, tokens, clock, call, find_padding):
+        with self._stepping(cache, (batch, tokens), clock, call, find_padding):
             return self.forward(**inputs)
 
     @contextlib.contextmanager
     def _stepping(
-        self, cache: Any, tokens: int, clock: Clock | None, call: Any, find_padding: Any
+        self, cache: Any, sizes: tuple[int, int], clock: Clock | None, call: Any, find_padding: Any
     ) -> Iterator[None]:
         with (
             STEP_LOCK,
             torch_private.compiling_up_to(_RECOMPILE_LIMIT),
             intercepting([layer for _, layer in self._layers], call),
-            deferring_masks(self.config._attn_implementation, find_padding),
+            deferring_masks(self.config, sizes, find_padding),
             contextlib.ExitStack() as stack,
         ):
             if cache:
                 stack.callback(cache.end_step)
-                cache.begin_step(tokens, clock)
+                cache.begin_step(sizes[1], clock)
             yield
             self._show_progress()
 
@@ -199,7 +208,7 @@ class Decoder:
                 bar.close()
 
     def step_inputs(
-        self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: WorkingCache
+        self, tokens: Tensor, positions: Tensor | None, mask: Tensor | None, cache: WorkingCache
     ) -> dict[str, Any]:
         """As transformers' loop passes them."""
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
@@ -216,6 +225,6 @@ def sizes_of(inputs: dict[str, Any]) -> tuple[int, int]:
 
 
 def has_users_hooks(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own behind, which do nothing unless outputs are asked for."""
+    """transformers leaves hooks of its own behind, which are idle unless outputs are asked for."""
     names = (getattr(hook, "__name__", "") for hook in torch_private.hooks_of(module))
     return any(name != "output_capturing_hook" for name in names)

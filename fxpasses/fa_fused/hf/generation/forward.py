@@ -9,7 +9,7 @@ import torch
 
 from fa_fused.hf.generation.cuda_graphs import State, StepGraphs
 from fa_fused.hf.generation.decode_steps import DecodeSteps, Tail
-from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder, sizes_of
+from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder, has_users_hooks, sizes_of
 from fa_fused.hf.generation.probe import UnsupportedError
 from fa_fused.hf.generation.working_cache import WorkingCache
 from fa_kernels.runtime.log import warn_once
@@ -21,8 +21,8 @@ _STEP_INPUTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "ret
 class Call:
     """One ``generate()`` on a borrowed cache."""
 
+    prompt_length: int  # with what the cache held
     why_no_graph: str | None
-    has_begun: bool = False
     steps: DecodeSteps | None = None
 
 
@@ -45,10 +45,13 @@ class Forward:
             except UnsupportedError as error:
                 self.why_eager = str(error)
             else:
-                if isinstance(cache, WorkingCache):
-                    return self._step_of_call(inputs, cache)
-                output = decoder.step(inputs | {decoder.cache_name: working})
-                return output if working is None else with_origin(output, working)
+                if working is None:
+                    return decoder.step(inputs)
+                if working is cache:
+                    return self._step_of_call(inputs, working)
+                with decoder.on_its_device():
+                    output = self._lone_step(inputs | {decoder.cache_name: working}, working)
+                return with_origin(output, working)
         warn_once(f"{type(decoder.model).__name__} runs uncompiled, as {self.why_eager}")
         if isinstance(cache, WorkingCache):
             return decoder.forward(**inputs | {decoder.cache_name: cache.give_back()})
@@ -71,41 +74,69 @@ class Forward:
             return cache
         return decoder.borrow(cache, batch)
 
+    def _lone_step(self, inputs: dict[str, Any], cache: WorkingCache) -> Any:
+        """Of the user's own loop. Only a static cache is still in its place at the next step."""
+        is_decode = cache.is_in_place and cache.length and sizes_of(inputs)[1] == 1
+        mask = inputs.get("attention_mask")
+        is_decode = is_decode and (mask is None or mask.shape[1] == cache.length + 1)
+        if not is_decode or self.why_no_graph_for(inputs) or self.why_no_graph():
+            return self._decoder.step(inputs)
+        return self._replayed(inputs, cache, Call(0, None))
+
     def _step_of_call(self, inputs: dict[str, Any], cache: WorkingCache) -> Any:
-        """Under transformers' loop, a graph holds the forward pass alone."""
-        decoder, call = self._decoder, self.calls[id(cache)]
-        is_decode = call.has_begun and sizes_of(inputs)[1] == 1
+        call = self.calls[id(cache)]
+        is_decode = cache.length >= call.prompt_length and sizes_of(inputs)[1] == 1
         if is_decode and not call.why_no_graph:
             call.why_no_graph = self.why_no_graph_for(inputs)
-        if not is_decode or call.why_no_graph:
-            call.steps, call.has_begun = None, True
-            return decoder.step(inputs)
-        tokens = inputs["input_ids"]
-        state = {"tokens": tokens, "positions": inputs["position_ids"].expand_as(tokens)}
-        steps = call.steps or self.new_steps(
-            cache, inputs.get("attention_mask"), {name: x.clone() for name, x in state.items()}
-        )
+        if is_decode and not call.why_no_graph:
+            return self._replayed(inputs, cache, call)
+        call.steps = None
+        return self._decoder.step(inputs)
+
+    def _replayed(self, inputs: dict[str, Any], cache: WorkingCache, call: Call) -> Any:
+        """Outside our loop, a graph holds the forward pass alone."""
+        state = {"tokens": inputs["input_ids"]}
+        if (positions := inputs.get("position_ids")) is not None:
+            state["positions"] = positions.expand_as(state["tokens"])
+        own = {} if call.steps else {name: x.clone() for name, x in state.items()}
+        steps = call.steps or self.new_steps(call, cache, inputs.get("attention_mask"), own)
         steps.make_room()
         for name, x in state.items():
             steps.state[name].copy_(x)
-        fields = {"logits": steps.run()[0].clone(), decoder.cache_name: cache}
-        return decoder.structure.output_type(**fields)
+        fields = {"logits": steps.run()[0].clone(), self._decoder.cache_name: cache}
+        return self._decoder.structure.output_type(**fields)
+
+    def why_no_graph(self) -> str | None:
+        """A replay runs no Python."""
+        model, config = self._decoder.model, self._decoder.config
+        hooked = (name for name, module in model.named_modules() if has_users_hooks(module))
+        if (name := next(hooked, None)) is not None:
+            return f"{name or 'the model'} has a hook"
+        if getattr(model, "_tp_size", None):
+            return "the model is tensor-parallel"
+        if getattr(config, "output_hidden_states", False):
+            return "the steps take output_hidden_states"
+        return None if self._decoder.structure.output_type else "a step gives more than logits"
 
     def why_no_graph_for(self, inputs: dict[str, Any]) -> str | None:
-        positions, kept = inputs.get("position_ids"), inputs.get("logits_to_keep", 1)
-        if positions is None or positions.dim() != 2:
-            return "the model takes no position_ids of [batch, tokens]"
+        positions = inputs.get("position_ids")
+        # A model may find its positions from the mask, and a graph's mask has another width.
+        if inputs.get("attention_mask") is not None if positions is None else positions.dim() != 2:
+            return "the steps have no position_ids of [batch, tokens]"
+        if not inputs.get("return_dict", self._decoder.model.config.return_dict):
+            return "the steps return tuples"
         known = {*_STEP_INPUTS, self._decoder.cache_name}
-        known |= {"logits_to_keep"} if isinstance(kept, int) else set()
-        others = [name for name, x in inputs.items() if name not in known and x is not None]
-        return f"the steps take {others[0]}" if others else None
+        known |= {"logits_to_keep"} if isinstance(inputs.get("logits_to_keep"), int) else set()
+        others = [
+            x for x in inputs.keys() - known if inputs[x] is not None and inputs[x] is not False
+        ]
+        return f"the steps take {min(others)}" if others else None
 
     def new_steps(
-        self, cache: WorkingCache, mask: Any, state: State, tail: Tail | None = None
+        self, call: Call, cache: WorkingCache, mask: Any, state: State, tail: Tail | None = None
     ) -> DecodeSteps:
-        steps = DecodeSteps(self._decoder, self._graphs, cache, mask, state, tail)
-        self.calls[id(cache)].steps = steps
-        return steps
+        call.steps = DecodeSteps(self._decoder, self._graphs, cache, mask, state, tail)
+        return call.steps
 
 
 def with_origin(output: Any, cache: WorkingCache) -> Any:

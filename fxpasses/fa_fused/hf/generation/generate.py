@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import (
+    GenerationMixin,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from fa_fused.common.report import Generation
 from fa_fused.hf.cache import FP8Cache
-from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder, has_users_hooks
+from fa_fused.hf.generation.decode_steps import NO_GPU
+from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder
 from fa_fused.hf.generation.forward import Call, Forward, with_origin
 from fa_fused.hf.generation.loop import Loop, Request
 from fa_fused.hf.generation.probe import UnsupportedError
@@ -29,6 +35,7 @@ _METHODS = {
     GenerationMode.BEAM_SEARCH: "_beam_search",
     GenerationMode.BEAM_SAMPLE: "_beam_search",
 }
+_NO_CACHE = "the call uses no cache of the usual kind"
 _REPLACED = "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 
 
@@ -40,14 +47,12 @@ class Generate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            if not _is_stock(self._original, "generate"):
-                raise UnsupportedError("the model has a generate() of its own")
-            given = _SIGNATURE.bind(self._model, *args, **kwargs).arguments
-            method = self._method_for(given)
+            arguments = self._with_custom_generate(args, kwargs)
         except UnsupportedError as error:
             reason = str(error)
         else:
-            return self._through_custom_generate(method, given.get("streamer"), args, kwargs)
+            with self._decoder.on_its_device():
+                return self._original(**arguments)
         return self._unaided(functools.partial(self._original, *args, **kwargs), reason)
 
     def _unaided(self, generate: Callable[[], Any], reason: str) -> Any:
@@ -58,75 +63,66 @@ class Generate:
         self.last = Generation("transformers", steps, why_eager or reason)
         return result
 
-    def _method_for(self, given: dict[str, Any]) -> str:
-        """Of transformers' loop, if that can work on a borrowed cache."""
-        model, rest = self._model, given.get("kwargs", {})
-        if given.get("custom_generate") is not None:
-            raise UnsupportedError("custom_generate is set")
-        config, _ = model._prepare_generation_config(given.get("generation_config"), **rest)
-        mode = config.get_generation_mode(given.get("assistant_model"))
-        if mode not in _METHODS or (config.num_beams > 1 and given.get("streamer") is not None):
-            raise UnsupportedError(f"the mode is {mode.value}")
-        if (
-            given.get("synced_gpus")
-            or is_deepspeed_zero3_enabled()
-            or is_fsdp_managed_module(model)
-        ):
-            raise UnsupportedError("several processes have to keep in step")
-        if not config.use_cache or config.cache_implementation == "paged":
-            raise UnsupportedError("the call uses no cache of the usual kind")
-        return _METHODS[mode]
+    def _with_custom_generate(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """The call's arguments, such that transformers prepares it and then hands it to us."""
+        if not _is_stock(self._original, "generate"):
+            raise UnsupportedError("the model has a generate() of its own")
+        named = dict(_SIGNATURE.bind(self._model, *args, **kwargs).arguments)
+        rest, model = named.pop("kwargs", {}), named.pop("self")
+        config, _ = model._prepare_generation_config(named.get("generation_config"), **rest)
+        method = _method_for(model, config, named)
+        # transformers keeps the streamer and the tokenizer from a custom loop.
+        if config.stop_strings is not None and rest.get("tokenizer") is not None:
+            at_strings = StopStringCriteria(rest["tokenizer"], config.stop_strings)
+            criteria = StoppingCriteriaList([*(named.get("stopping_criteria") or ()), at_strings])
+            named |= {"stopping_criteria": criteria, "stop_strings": None}
 
-    def _through_custom_generate(self, method: str, streamer: Any, args: Any, kwargs: Any) -> Any:
         def decode(
             model: Any,
             input_ids: Tensor,
             logits_processor: Any,
             stopping_criteria: Any,
             generation_config: Any,
-            tokenizer: Any = None,  # transformers keeps it for stop strings only if it is named
             **model_kwargs: Any,
         ) -> Any:
-            parts = input_ids, logits_processor, stopping_criteria, generation_config, streamer
-            return self._decode(method, Request(*parts), model_kwargs)
+            parts = input_ids, logits_processor, stopping_criteria, generation_config
+            return self._decode(method, Request(*parts, named.get("streamer")), model_kwargs)
 
-        kwargs = self._decoder.with_cache_renamed(kwargs | {"custom_generate": decode})
-        device = self._model.device
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            return self._original(*args, **kwargs)
+        return self._decoder.with_cache_renamed(rest | named | {"custom_generate": decode})
 
     def _decode(self, method: str, request: Request, model_kwargs: dict[str, Any]) -> Any:
-        model, decoder, forward = self._model, self._decoder, self._forward
-
-        def ordinary_loop() -> Any:
-            streamer = {} if request.streamer is None else {"streamer": request.streamer}
-            return getattr(type(model), method)(model, *request[:4], **streamer, **model_kwargs)
-
+        decoder, forward = self._decoder, self._forward
+        ordinary_loop = functools.partial(
+            _ordinary_loop, self._model, method, request, model_kwargs
+        )
         try:
-            cache = model_kwargs[decoder.cache_name] = self._borrow(request, model_kwargs)
+            cache, call = self._borrow(request, model_kwargs)
         except UnsupportedError as error:
             return self._unaided(ordinary_loop, str(error))
-        call = Call(self._why_no_graph())
         reason = call.why_no_graph or self._why_not_our_loop(method, request, model_kwargs)
-        forward.calls[id(cache)] = call
+        model_kwargs[decoder.cache_name], forward.calls[id(cache)] = cache, call
+        decoder.compiler.problem = None
         try:
             with decoder.warming_up(isinstance(cache.origin, FP8Cache)):
-                result = ordinary_loop() if reason else self._our_loop(request, model_kwargs)
+                result = ordinary_loop() if reason else self._our_loop(request, call, model_kwargs)
         finally:
             del forward.calls[id(cache)]
-        problem = forward.why_eager or call.why_no_graph or (call.steps and call.steps.problem)
-        steps = "eager" if forward.why_eager else "compiled" if problem else "cuda_graph"
-        reasons = ", and ".join(dict.fromkeys(filter(None, (reason, problem))))
+        no_graph = call.why_no_graph or (call.steps.problem if call.steps else None)
+        no_graph = no_graph or (None if self._model.device.type == "cuda" else NO_GPU)
+        eager = forward.why_eager or decoder.compiler.problem
+        steps = "eager" if eager else "compiled" if no_graph else "cuda_graph"
+        reasons = ", and ".join(dict.fromkeys(filter(None, (reason, eager, no_graph))))
         self.last = Generation("transformers" if reason else "fa_fused", steps, reasons or None)
         return with_origin(result, cache)
 
-    def _borrow(self, request: Request, model_kwargs: dict[str, Any]) -> WorkingCache:
+    def _borrow(self, request: Request, model_kwargs: dict[str, Any]) -> tuple[WorkingCache, Call]:
         decoder, (batch, given) = self._decoder, request.prompt.shape
         with STEP_LOCK:
             decoder.check_model()
             decoder.check_inputs(model_kwargs)
+            why_no_graph = self._forward.why_no_graph()
         if model_kwargs.get(decoder.cache_name) is None:
-            raise UnsupportedError("the call uses no cache of the usual kind")
+            raise UnsupportedError(_NO_CACHE)
         cache = decoder.borrow(model_kwargs[decoder.cache_name], batch)
         # The mask spans the cache and the prompt, whether or not the prompt repeats the cache's.
         mask = model_kwargs.get("attention_mask")
@@ -134,20 +130,7 @@ class Generate:
         length = length if mask is None else mask.shape[1]
         cache.expect(length + request.most_length - given - 1)
         cache.check_room(length + max(request.least_length - given - 1, 0))
-        return cache
-
-    def _why_no_graph(self) -> str | None:
-        model = self._model
-        hooked = (name for name, module in model.named_modules() if has_users_hooks(module))
-        if (name := next(hooked, None)) is not None:
-            return f"{name or 'the model'} has a hook"
-        if getattr(model.forward, "run", None) is not self._forward:
-            return "the model's forward is wrapped"
-        if getattr(model, "_tp_size", None):
-            return "the model is tensor-parallel"
-        if getattr(self._decoder.config, "output_hidden_states", False):
-            return "the steps take output_hidden_states"
-        return None if self._decoder.structure.output_type else "a step gives more than logits"
+        return cache, Call(length, why_no_graph)
 
     def _why_not_our_loop(
         self, method: str, request: Request, model_kwargs: dict[str, Any]
@@ -157,20 +140,58 @@ class Generate:
         for name in _REPLACED:
             if not _is_stock(getattr(self._model, name), name):
                 return f"the model has a {name} of its own"
-        later = {name: x for name, x in model_kwargs.items() if name != "inputs_embeds"}
+        if getattr(self._model.forward, "run", None) is not self._forward:
+            return "the model's forward is wrapped"
+        if request.prompt.device != self._model.device:
+            return "the prompt is not on the model's device"
+        later = model_kwargs | {"inputs_embeds": None, "return_dict": True}
         on_host = why_not_on_device(request.processors, request.criteria, request.prompt.shape[1])
         return on_host or self._forward.why_no_graph_for(later)
 
-    def _our_loop(self, request: Request, model_kwargs: dict[str, Any]) -> Any:
-        model, name = self._model, self._decoder.cache_name
+    def _our_loop(self, request: Request, call: Call, model_kwargs: dict[str, Any]) -> Any:
+        name = self._decoder.cache_name
         cache, mask = model_kwargs[name], model_kwargs.get("attention_mask")
-        logits = model._prefill(request.prompt, request.config, model_kwargs).logits
-        new_steps = functools.partial(self._forward.new_steps, cache, mask)
-        loop = Loop(request, cache, model.device)
-        fields = loop.run(logits, model_kwargs["position_ids"], new_steps)
+        logits = self._model._prefill(request.prompt, request.config, model_kwargs).logits
+        new_steps = functools.partial(self._forward.new_steps, call, cache, mask)
+        fields = Loop(request, cache).run(logits, model_kwargs["position_ids"], new_steps)
         if not request.config.return_dict_in_generate:
             return fields["sequences"]
         return GenerateDecoderOnlyOutput(**fields, **{name: cache})
+
+
+def _method_for(model: Any, config: Any, named: dict[str, Any]) -> str:
+    """Of transformers' loop, if that can work on a borrowed cache."""
+    mode = config.get_generation_mode(named.get("assistant_model"))
+    if mode not in _METHODS or (config.num_beams > 1 and named.get("streamer") is not None):
+        raise UnsupportedError(f"the mode is {mode.value}")
+    if named.get("custom_generate") is not None or config.token_healing:
+        raise UnsupportedError("custom_generate or token_healing is set")
+    if named.get("synced_gpus") or is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
+        raise UnsupportedError("several processes have to keep in step")
+    if not config.use_cache or config.cache_implementation == "paged":
+        raise UnsupportedError(_NO_CACHE)
+    return _METHODS[mode]
+
+
+def _ordinary_loop(model: Any, method: str, request: Request, model_kwargs: dict[str, Any]) -> Any:
+    """It draws tokens under the lock: torch refuses to while another thread captures a graph."""
+    prompt, processors, criteria, config, streamer = request
+    with contextlib.ExitStack() as drawing:
+
+        def lock(input_ids: Tensor, scores: Tensor) -> Tensor:
+            drawing.enter_context(STEP_LOCK)
+            return scores
+
+        def unlock(*_: Any, **__: Any) -> bool:
+            drawing.close()
+            return False
+
+        if config.do_sample:
+            processors = LogitsProcessorList([*processors, lock])
+            criteria = StoppingCriteriaList([unlock, *criteria])
+        streaming = {} if streamer is None else {"streamer": streamer}
+        loop = getattr(type(model), method)
+        return loop(model, prompt, processors, criteria, config, **streaming, **model_kwargs)
 
 
 def _is_stock(method: Any, name: str) -> bool:

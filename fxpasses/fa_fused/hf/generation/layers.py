@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import types
@@ -13,11 +12,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from fa_fused.common import torch_private
-from fa_fused.common.report import GraphRecord
+from fa_fused.common.report import GraphRecord, first_line
 from fa_fused.compile.backend import Backend
 from fa_fused.hf.generation.masks import MaskRecipe, Padding, recipe_in
 from fa_fused.hf.generation.probe import replaced
 from fa_fused.hf.generation.views import BufferView, View
+from fa_kernels.runtime.log import warn_once
 
 _serial = itertools.count()
 
@@ -38,7 +38,7 @@ def run_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], v
         if not isinstance(argument, MaskRecipe):
             return argument
         batch, tokens = args[0].shape[:2]
-        return argument.build(batch, tokens, view.key_count(tokens), view.slot, view.offset)
+        return argument.build(batch, tokens, view.key_count(tokens), view.place)
 
     real_args, real_kwargs = replaced(args, kwargs, real)
     return type(layer).forward(layer, *real_args, **real_kwargs)
@@ -51,20 +51,36 @@ class LayerCompiler:
         self.backend = backend
         self.graphs: list[_Graph] = []
         self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self._failures: dict[Hashable, str] = {}
+        self.problem: str | None = None  # the last of them that a step met
         self._skipped: dict[str, tuple[str, ...]] = {}
         self._layer, self._is_dry = "", False
 
     def call(
         self, name: str, layer: nn.Module, args: Any, kwargs: Any, view: View, is_dry: bool = False
     ) -> Any:
-        """``args`` and ``kwargs`` are from `Arguments`. A dry run compiles, and launches nothing."""
+        """``args`` and ``kwargs`` are from `Arguments`. A dry run only compiles."""
         is_fp8 = isinstance(view, BufferView) and view.centre is not None
-        key = type(view), is_fp8, args[0].shape[1] == 1, self._skipped_in(name, layer)
+        key = type(view), type(layer), is_fp8, args[0].shape[1] == 1, self._skipped_in(name, layer)
         if key not in self._functions:
             self._functions[key] = self._new_function(key[-1])
         self._layer, self._is_dry = name, is_dry
-        with contextlib.suppress(_CompiledError):
-            return self._functions[key](layer, args, kwargs, view)
+        if key not in self._failures:
+            try:
+                return self._functions[key](layer, args, kwargs, view)
+            except _CompiledError:
+                return None
+            except Exception as error:
+                is_strict = isinstance(self.backend, Backend) and self.backend.settings().strict
+                if is_strict or not torch_private.is_compile_failure(error):
+                    raise
+                problem = f"{name} failed to compile: {first_line(error)}"
+        else:
+            problem = self._failures[key]
+        result = None if is_dry else run_layer(layer, args, kwargs, view)  # bad input raises here
+        self._failures[key] = self.problem = problem
+        warn_once(f"layers run uncompiled, as {problem}")
+        return result
 
     def _skipped_in(self, name: str, layer: nn.Module) -> tuple[str, ...]:
         """``skip_layers``, for a graph that names its modules from the layer down."""

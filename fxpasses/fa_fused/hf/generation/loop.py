@@ -39,17 +39,16 @@ class Request(NamedTuple):
     @property
     def least_length(self) -> int:
         """No sequence ends before it."""
-        others = [x for x in self.criteria if type(x) is not MaxLengthCriteria]
-        ends = [getattr(x, "eos_token_id", None) for x in others]
-        if any(end is None or end is not self.config._eos_token_tensor for end in ends):
+        ends = self.config._eos_token_tensor
+
+        def is_about_ends(each: Any) -> bool:
+            return ends is not None and getattr(each, "eos_token_id", None) is ends
+
+        early = [x for x in self.criteria if type(x) is not MaxLengthCriteria]
+        if not all(map(is_about_ends, early)):
             return 0
-        barring = (
-            [x for x in self.processors if getattr(x, "eos_token_id", None) is ends[0]]
-            if ends
-            else []
-        )
-        least = max(map(min_length, barring), default=0) + 1
-        return min(least, self.most_length) if ends else self.most_length
+        least = max(map(min_length, filter(is_about_ends, self.processors)), default=0) + 1
+        return min(least, self.most_length) if early else self.most_length
 
     def is_late(self) -> bool:
         limits = [x for x in self.criteria if type(x) is MaxTimeCriteria]
@@ -65,15 +64,15 @@ class _Launched(NamedTuple):
 
 
 class Loop:
-    def __init__(self, request: Request, cache: WorkingCache, device: torch.device) -> None:
-        self._request, self._cache, self._device = request, cache, device
-        config = request.config
+    def __init__(self, request: Request, cache: WorkingCache) -> None:
+        self._request, self._cache, self._is_on_gpu = request, cache, request.prompt.is_cuda
+        config, device = request.config, request.prompt.device
         self._kept: dict[str, list[Tensor]] = {
             name: []
             for name in ("logits", "scores")
             if config.return_dict_in_generate and getattr(config, f"output_{name}")
         }
-        is_random = config.do_sample and device.type == "cuda"
+        is_random = config.do_sample and self._is_on_gpu
         self._rng = torch.cuda.default_generators[device.index] if is_random else None
         self._launched: collections.deque[_Launched] = collections.deque()
         self._rows: list[list[int]] = []
@@ -84,7 +83,7 @@ class Loop:
     ) -> dict[str, Any]:
         """``logits`` and ``positions`` are the prompt's. Returns the fields of the output."""
         request = self._request
-        prompt = request.prompt.to(self._device)
+        prompt = request.prompt
         with STEP_LOCK:
             logits = logits[:, -1].to(torch.float32, copy=True)
             scores = request.processors(prompt, logits)
@@ -96,14 +95,14 @@ class Loop:
             sampler, ends = Sampler(request.processors, request.config.do_sample), request.criteria
             pad = request.config._pad_token_tensor
             state = sampler.state_after(sequences, logits.shape[1], end_tokens(ends), pad)
-            state["positions"] = positions.to(self._device)[:, -1:].expand(len(prompt), 1) + 1
+            state["positions"] = positions[:, -1:].expand(len(prompt), 1) + 1
             steps = make_steps(state, sampler)
             if sequences.shape[1] < request.least_length or not state["is_finished"].all():
                 self._decode(steps, sequences.shape[1])
         if request.streamer is not None:
             request.streamer.end()
-        rest = torch.tensor(self._rows, dtype=sequences.dtype).view(-1, len(prompt)).T
-        sequences = torch.cat([sequences, rest.to(self._device)], 1).to(request.prompt.device)
+        rest = sequences.new_tensor(self._rows).view(-1, len(prompt)).T
+        sequences = torch.cat([sequences, rest], 1)
         kept = {name: tuple(each[: 1 + len(self._rows)]) for name, each in self._kept.items()}
         return {"sequences": sequences, **kept}
 
@@ -115,13 +114,13 @@ class Loop:
         request, most, least = self._request, self._request.most_length, self._request.least_length
         is_streamed = request.streamer is not None
         while length < most and not self._has_ended and not request.is_late():
-            if self._cache.is_full:  # which is no error if the last step has ended all sequences
+            if not steps.room:  # a full cache is no error if the last step has ended all sequences
                 self._read(0)
                 if self._has_ended:
                     break
             self._launch(steps, length)
             length += 1
-            if self._device.type != "cuda":
+            if not self._is_on_gpu:
                 self._read(0)
             elif length > least or is_streamed or len(self._launched) == RING_STEPS - 1:
                 self._read(1)  # the GPU has the newest step to go on with
@@ -131,9 +130,7 @@ class Loop:
     def _launch(self, steps: DecodeSteps, length: int) -> None:
         with STEP_LOCK:
             self._keep(*steps.run())
-            done = (
-                torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-            )
+            done = torch.cuda.current_stream().record_event() if self._is_on_gpu else None
             row = steps.state["host ring"][length % RING_STEPS]
             self._launched.append(_Launched(done, row, self._rng and self._rng.get_offset()))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
 
 from fa_fused.common.torch_private import DeferredTensor
+from fa_fused.hf.generation.views import Place
 
 ATTENTION_IMPLEMENTATIONS = ("sdpa", "eager")
 
@@ -45,11 +46,11 @@ class MaskRecipe:
     ) -> None:
         self.make, self.rule, self.padding, self.options = make, rule, padding, options
 
-    def build(self, batch: int, tokens: int, keys: int, slot: Any, offset: Any) -> Tensor:
-        """For keys from position ``offset`` on, and queries from the key at ``slot`` on."""
-        positions, rule = torch.arange(keys, device=self.options["device"]), self.rule
+    def build(self, batch: int, tokens: int, keys: int, place: Place) -> Tensor:
+        slots, offset = torch.arange(keys, device=self.options["device"]), place.offset
+        positions, rule = slots, self.rule
         if offset is not None:
-            positions = positions + offset
+            positions = slots + offset
 
             def rule(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Any:
                 return self.rule(b, h, q + offset, k + offset)
@@ -60,11 +61,13 @@ class MaskRecipe:
         else:
             assert starts is not None
             is_real = positions >= starts[:, None]
+        if place.window:
+            is_real = is_real & (slots > place.slot - place.window)
         mask = self.make(
             batch_size=batch,
             q_length=tokens,
             kv_length=keys,
-            q_offset=slot,
+            q_offset=place.slot,
             mask_function=rule,
             allow_is_causal_skip=False,
             **self.options,
@@ -76,14 +79,17 @@ class MaskRecipe:
 
 @contextlib.contextmanager
 def deferring_masks(
-    implementation: str, find_padding: Callable[[Tensor | None], Padding]
+    config: Any, sizes: tuple[int, int], find_padding: Callable[[Tensor | None], Padding]
 ) -> Iterator[None]:
-    """For this thread. ``find_padding`` gets the model's 2-D mask."""
-    make, thread = ALL_MASK_ATTENTION_FUNCTIONS[implementation], threading.get_ident()
+    """For this thread, and the decoder of that ``config``. ``find_padding`` gets its 2-D mask."""
+    implementation, thread = config._attn_implementation, threading.get_ident()
+    make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
 
     def defer(**given: Any) -> Any:
         if torch.compiler.is_compiling() or threading.get_ident() != thread:
             return make(**given)
+        if given.get("config") is not config or (given["batch_size"], given["q_length"]) != sizes:
+            return make(**given)  # such as that of a vision encoder
         batch, tokens, keys = given["batch_size"], given["q_length"], given["kv_length"]
         options = {name: given[name] for name in ("dtype", "device", "use_vmap") if name in given}
         padding = find_padding(given["attention_mask"])
@@ -91,7 +97,7 @@ def deferring_masks(
 
         def build() -> Tensor:
             offset = given["kv_offset"]
-            return recipe.build(batch, tokens, keys, given["q_offset"] - offset, offset)
+            return recipe.build(batch, tokens, keys, Place(given["q_offset"] - offset, offset))
 
         dtype = torch.bool if implementation == "sdpa" else options["dtype"]
         return DeferredTensor((batch, 1, tokens, keys), dtype, options["device"], build, recipe)

@@ -1,4 +1,4 @@
-"""Finds a decoder's layers, and runs two tokens through them to see how they use the cache."""
+"""Finds a decoder's layers, and runs a few tokens through them to see how they use the cache."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fa_fused.common import torch_private
+from fa_fused.common.report import first_line
 from fa_fused.hf.generation.buffers import DYNAMIC_LAYERS, KVLayout
 from fa_fused.hf.generation.masks import deferring_masks, padding_of, recipe_in
+from fa_fused.hf.generation.views import Place
+
+_TOKENS, _SPARE_SLOTS = 8, 24
 
 
 class UnsupportedError(Exception):
@@ -71,6 +75,29 @@ class _Recorder:
         raise UnsupportedError(f"its layers use the cache's {name}")
 
 
+class _SpareSlots:
+    """A cache with room for more tokens, which the mask hides."""
+
+    def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
+        return [torch.nn.functional.pad(x, (0, 0, 0, _SPARE_SLOTS)) for x in (k, v)]
+
+
+def _run(layer: nn.Module, args: Any, kwargs: Any, cache: Any, keys: int) -> Any:
+    def real(argument: Any) -> Any:
+        if recipe := recipe_in(argument):
+            return recipe.build(1, _TOKENS, keys, Place())
+        return cache if isinstance(argument, Cache) else argument
+
+    args, kwargs = replaced(args, kwargs, real)
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _agree(hidden: Tensor, *results: Any) -> bool:
+    """Up to rounding, of what the layer adds and of the sum."""
+    a, b = ((x[0] if isinstance(x, tuple) else x).float() for x in results)
+    return not (a - b).norm() > max(0.15 * (b - hidden).norm(), 0.01 * b.norm())
+
+
 def probe(
     model: Any, forward: Callable[..., Any], layers: list[nn.Module], cache_name: str
 ) -> Structure:
@@ -80,36 +107,38 @@ def probe(
         raise UnsupportedError(f"its cache holds a {min(others)}")
 
     def call(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (args and isinstance(args[0], Tensor) and args[0].shape[:2] == (1, 2)):
+        if not (args and isinstance(args[0], Tensor) and args[0].shape[:2] == (1, _TOKENS)):
             raise UnsupportedError("its layers do not take [batch, tokens, ...] first")
         if not any(map(recipe_in, (*args, *kwargs.values()))):
             raise UnsupportedError("it makes its attention mask in a way of its own")
-        recorder = _Recorder(cache)
-        args, kwargs = replaced(args, kwargs, lambda x: recorder if x is cache else x)
-        args, kwargs = replaced(args, kwargs, lambda x: x.build() if recipe_in(x) else x)
-        results.append(type(layers[index]).forward(layers[index], *args, **kwargs))
+        layer, recorder = layers[index], _Recorder(cache)
+        results.append(_run(layer, args, kwargs, recorder, _TOKENS))
         if [update[0] for update in recorder.updates] != [index] or index != len(layouts):
             raise UnsupportedError("its layers do not each keep keys and values of their own")
+        if type(layer) not in map(type, layers[:index]):
+            roomy = _run(layer, args, kwargs, _SpareSlots(), _TOKENS + _SPARE_SLOTS)
+            if not _agree(args[0], roomy, results[-1]):
+                raise UnsupportedError("its layers depend on the size of the cache")
         k, v = (x.new_empty(1, x.shape[1], 0, x.shape[3]) for x in recorder.updates[0][1:])
         layouts.append(KVLayout(k, v, getattr(cache.layers[index], "sliding_window", None)))
         return results[-1]
 
-    tokens = torch.ones(1, 2, dtype=torch.int64, device=model.device)
-    padding = padding_of(None, 1, 2, model.device)
+    tokens = torch.arange(_TOKENS, device=model.device)[None]
+    padding = padding_of(None, 1, _TOKENS, model.device)
     with (
         torch.no_grad(),
         torch_private.without_hooks(model.modules()),
         intercepting(layers, call),
-        deferring_masks(config._attn_implementation, lambda _: padding),
+        deferring_masks(config, (1, _TOKENS), lambda _: padding),
     ):
         try:
-            inputs = {"input_ids": tokens, "attention_mask": tokens.bool(), cache_name: cache}
+            inputs = {"input_ids": tokens, "attention_mask": tokens >= 0, cache_name: cache}
             output = forward(**inputs, use_cache=True, return_dict=True)
         except UnsupportedError:
             raise
         except Exception as error:  # the user's own call may well work
-            problem = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise UnsupportedError(f"a trial on two tokens failed with {problem}") from error
+            problem = first_line(error)
+            raise UnsupportedError(f"a trial on a few tokens failed with {problem}") from error
     if not layouts or len(layouts) != len(cache.layers) or len(layouts) != len(layers):
         raise UnsupportedError("its layers do not each keep keys and values of their own")
     is_plain = set(output) == {"logits", cache_name}

@@ -5,7 +5,7 @@ A view knows no layer index and no length, so one compiled graph serves all laye
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,19 @@ from fa_fused.hf.cache import unpacked
 from fa_kernels.kv_cache.op import PACK_INTO
 
 
+class Place(NamedTuple):
+    """Where a step's tokens lie among the keys of a view."""
+
+    slot: Any = 0  # of the first new token
+    offset: Tensor | None = None  # the position of slot 0, if the buffers slide
+    # Set if the cache that we stand in for drops older keys. Some masks count on that.
+    window: int | None = None
+
+
 class EmptyView:
     """For the first prompt. The layer attends to its new keys, and the caller stores them."""
 
-    slot, offset = 0, None
+    place = Place()
     new: tuple[Tensor, Tensor]
 
     def key_count(self, tokens: int) -> int:
@@ -29,12 +38,10 @@ class EmptyView:
 
 
 class BufferView:
-    """The new keys go to ``slot`` and on. ``offset`` is the position of slot 0, if that slides."""
+    """The layer writes its new keys to the buffers, and attends to those."""
 
-    def __init__(
-        self, buffers: list[Tensor], centre: Tensor | None, slot: Tensor, offset: Tensor | None
-    ) -> None:
-        self.buffers, self.centre, self.slot, self.offset = buffers, centre, slot, offset
+    def __init__(self, buffers: list[Tensor], centre: Tensor | None, place: Place) -> None:
+        self.buffers, self.centre, self.place = buffers, centre, place
 
     def key_count(self, tokens: int) -> int:
         return self.buffers[0].shape[2]
@@ -42,9 +49,9 @@ class BufferView:
     def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if self.centre is None:
             keys, values = self.buffers
-            slots = torch.arange(k.shape[2], device=k.device) + self.slot
+            slots = torch.arange(k.shape[2], device=k.device) + self.place.slot
             return keys.index_copy_(2, slots, k), values.index_copy_(2, slots, v)
-        PACK_INTO(k, v, *self.buffers, self.centre, self.slot)
+        PACK_INTO(k, v, *self.buffers, self.centre, self.place.slot)
         return unpacked(self.buffers, self.centre, k.dtype)
 
 

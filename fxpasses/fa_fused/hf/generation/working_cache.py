@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticCa
 
 from fa_fused.hf.cache import FP8Cache
 from fa_fused.hf.generation.buffers import KNOWN_LAYERS, KVLayout, LayerBuffers
-from fa_fused.hf.generation.views import BufferView, EmptyView, View
+from fa_fused.hf.generation.views import BufferView, EmptyView, Place, View
 
 
 class Clock(NamedTuple):
@@ -68,8 +68,9 @@ class WorkingCache(Cache):
         return int(self.layers[-1].length)
 
     @property
-    def is_full(self) -> bool:
-        return self.length == self._limit
+    def is_in_place(self) -> bool:
+        """Whether all buffers are the origin's own tensors, and so outlast this call."""
+        return all(layer.limit for layer in self.layers)
 
     def expect(self, total: int) -> None:
         """Lets the buffers grow ahead of need, up to the most tokens that the call can come to."""
@@ -119,10 +120,11 @@ class WorkingCache(Cache):
         if clock is None:
             return EmptyView()
         window = layer.layout.window
-        place = self._slots.get(window, clock.position), clock.offsets.get(window)
+        slot, offset = self._slots.get(window, clock.position), clock.offsets.get(window)
+        place = Place(slot, offset, window if layer.drops_keys else None)
         if self._unpacks(layer):
-            return BufferView(layer.unpacked_with_room(self._tokens), None, *place)
-        return BufferView(layer.tensors, layer.centre, *place)
+            return BufferView(layer.unpacked_with_room(self._tokens), None, place)
+        return BufferView(layer.tensors, layer.centre, place)
 
     def _unpacks(self, layer: LayerBuffers) -> bool:
         return layer.centre is not None and self._tokens > 1
@@ -149,7 +151,7 @@ class WorkingCache(Cache):
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """As for a static cache, a tensor in the steps that a CUDA graph may capture."""
-        return self._clock.position if self._clock and self._tokens == 1 else self.length
+        return self._clock.position if self._clock and not self._counts else self.length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, Any]:
         layer = self.layers[layer_idx]
