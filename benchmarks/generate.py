@@ -17,15 +17,17 @@ Of vLLM, which makes up its own weights, only the count of tokens is checked.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import random
 import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +92,7 @@ def timed(run: Run, sizes: Sizes) -> dict[str, float]:
 def kernels_ms(run: Run, sizes: Sizes) -> float:
     """For how long a decode step has a kernel running. Kernels that overlap count once."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run(*sizes)
+        run(*sizes[:2], min(sizes[2], 64))
     events = profile.profiler.kineto_results.events()
     steps = {each.correlation_id() for each in events if each.name() == "cudaGraphLaunch"}
     kernels = [x for x in events if x.device_type().name == "CUDA" and x.correlation_id() in steps]
@@ -165,7 +167,8 @@ def transformers_runs(side: str, model: Any, cases: list[Sizes]) -> dict[str, Ru
     }
 
 
-def vllm_run(options: argparse.Namespace, folder: str) -> Run:
+@contextlib.contextmanager
+def vllm_runs(options: argparse.Namespace, folder: str) -> Iterator[dict[str, Run]]:
     from vllm import LLM, SamplingParams
 
     llama_config(options.layers).save_pretrained(folder)
@@ -192,40 +195,51 @@ def vllm_run(options: argparse.Namespace, folder: str) -> Run:
         found = engine.generate([{"prompt_token_ids": x} for x in rows], sampling, use_tqdm=False)
         assert [len(each.outputs[0].token_ids) for each in found] == [new] * batch
 
-    return run
+    try:
+        yield {"vllm": run}
+    finally:
+        engine.llm_engine.engine_core.shutdown()
 
 
-def measure(side: str, options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
+def measure(side: str, options: argparse.Namespace, root: str) -> list[dict[str, Any]]:
+    folder = f"{root}/{side.removesuffix(' again')}"
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
+        os.environ[name] = folder
     cases = options.cases[:1] if side.startswith("inductor") else options.cases
-    model = None if side == "vllm" else build_model(options.layers, "fp8" in side or "fa_" in side)
-    start = time.perf_counter()
-    runs = transformers_runs(side, model, cases) if model else {side: vllm_run(options, folder)}
-    next(iter(runs.values()))(*cases[0][:2], 4)
-    first_call = {"first_call_s": time.perf_counter() - start}
-    print(f"{side}: first call in {first_call['first_call_s']:.1f} s", flush=True)
-    if side == "fa_fused again":
-        return [{"side": side, **first_call}]
-    for run in runs.values() if side == "fa_fused" else ():  # builds kernels, while others compile
-        for batch, prompt, _ in cases:
-            run(batch, prompt, 4)
-    torch.cuda.empty_cache()
-    harness.wait_for_all()
-    results: list[dict[str, Any]] = [{"side": side, **first_call}]
-    with harness.the_gpu():
-        for sizes in cases:
-            for name, run in runs.items():
+    is_fp8 = side not in ("eager", "inductor")
+    model = None if side == "vllm" else build_model(options.layers, is_fp8)
+    with contextlib.ExitStack() as stack:
+        start = time.perf_counter()
+        if model is None:
+            runs = stack.enter_context(vllm_runs(options, folder))
+        else:
+            runs = transformers_runs(side, model, cases)
+        next(iter(runs.values()))(*cases[0][:2], 4)
+        results = [logged({"side": side, "first_call_s": time.perf_counter() - start})]
+        if side == "fa_fused again":
+            return results
+        if side == "fa_fused":  # while the others compile
+            for run, (batch, prompt, _) in itertools.product(runs.values(), cases):
+                run(batch, prompt, 4)
+            torch.cuda.empty_cache()
+            results.append(logged({"side": side, **mixed_calls(runs[side], options.mixed)}))
+        torch.cuda.empty_cache()
+        harness.wait_for_all()
+        with harness.the_gpu():
+            for sizes, (name, run) in itertools.product(cases, runs.items()):
                 result = {"side": name, "case": "{}x{}+{}".format(*sizes), **timed(run, sizes)}
                 if side == "fa_fused":
                     result["kernels_ms"] = kernels_ms(run, sizes)
                 if side not in ("eager", "vllm"):
                     result |= checked_errors(name, model, run, sizes)
-                print(result, flush=True)
-                results.append(result)
-        if side == "fa_fused" and options.mixed:
-            results.append({"side": side, **mixed_calls(runs[side], options.mixed)})
-            print(results[-1], flush=True)
-        torch.cuda.empty_cache()
+                results.append(logged(result))
+            torch.cuda.empty_cache()
     return results
+
+
+def logged(result: dict[str, Any]) -> dict[str, Any]:
+    print(result, flush=True)
+    return result
 
 
 def report(results: list[dict[str, Any]]) -> None:
@@ -259,7 +273,9 @@ def main() -> None:
     installed = [side for side in SIDES if side != "vllm" or importlib.util.find_spec(side)]
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=installed)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--mixed", type=int, default=0, help="calls of mixed sizes, for the memory")
+    parser.add_argument(
+        "--mixed", type=int, default=500, help="calls of mixed sizes, for the memory"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="sides that compile at a time")
     parser.add_argument("--json", type=Path, default=Path("results/generate.json"))
     options = parser.parse_args()
@@ -268,20 +284,13 @@ def main() -> None:
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     with tempfile.TemporaryDirectory() as folder:
-        each = functools.partial(measure_with_own_caches, options=options, root=folder)
+        each = functools.partial(measure, options=options, root=folder)
         results = harness.in_processes(each, options.sides, options.jobs)
         if "fa_fused" in options.sides:  # a new process, which finds the caches full
             results += harness.in_processes(each, ["fa_fused again"], 1)
     flat = [result for some in results for result in some]
     harness.save(options.json, flat)
     report(flat)
-
-
-def measure_with_own_caches(side: str, options: argparse.Namespace, root: str) -> Any:
-    folder = f"{root}/{side.removesuffix(' again')}"
-    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
-        os.environ[name] = folder
-    return measure(side, options, folder)
 
 
 if __name__ == "__main__":

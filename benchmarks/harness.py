@@ -111,7 +111,9 @@ def _measure_or_release(measure: Callable[[Inputs], Any], case: Inputs) -> Any:
     try:
         with torch.no_grad():
             return measure(case)
-    except BaseException:
+    except BaseException as error:
+        if error.args:  # at once, as the others may go on compiling for minutes
+            print(f"{case} failed: {error!r}", file=sys.stderr, flush=True)
         _all_compiled.abort()  # or the other cases would wait for this one for ever
         raise
 

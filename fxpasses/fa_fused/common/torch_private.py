@@ -243,7 +243,7 @@ class DeferredTensor(torch.Tensor):
     build: Callable[[], torch.Tensor]
     recipe: Any
     value: torch.Tensor | None
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, shape: Any, dtype: Any, device: Any, build: Any, recipe: Any) -> Any:
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)

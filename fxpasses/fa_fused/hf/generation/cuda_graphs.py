@@ -126,7 +126,8 @@ def _uncollected() -> Iterator[None]:
 @contextlib.contextmanager
 def _noting_waits() -> Iterator[list[str]]:
     """Lists where this thread waits for the GPU, which it must not do in a capture."""
-    waits, thread, mode = [], threading.get_ident(), torch.cuda.get_sync_debug_mode()
+    waits: list[str] = []
+    thread, mode = threading.get_ident(), torch.cuda.get_sync_debug_mode()
 
     def show(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
         if "synchroniz" not in str(message).lower():

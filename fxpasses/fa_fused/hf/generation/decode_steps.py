@@ -78,7 +78,7 @@ class DecodeSteps:
         layouts = [(x.shape, x.stride(), x.dtype) for x in held]
         layouts += [(name, x.shape, x.dtype) for name, x in state.items()]  # type: ignore[misc]
         mode = torch.is_inference_mode_enabled(), self._tail and self._tail.key
-        kind = self._frozen, *mode, *layouts
+        kind: Any = self._frozen, *mode, *layouts
         with STEP_LOCK:
             self._graph = self._graphs.find(kind, tuple([x.data_ptr() for x in held]), state)
 

@@ -39,9 +39,9 @@ def autocast_dtype(model: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
-def _frozen(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
+def _frozen(value: Any, seen: dict[int, Any], depth: int) -> Any:
     if type(value) in _PLAIN or isinstance(value, _BY_IDENTITY):
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, Tensor):
         if type(value) in (Tensor, nn.Parameter) or not hasattr(value, "__tensor_flatten__"):
             return type(value), value.data_ptr(), value.shape, value.stride(), value.dtype

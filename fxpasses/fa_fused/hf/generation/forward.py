@@ -47,8 +47,8 @@ class Forward:
             else:
                 if working is None:
                     return decoder.step(inputs)
-                if working is cache:
-                    return self._step_of_call(inputs, working)
+                if isinstance(cache, WorkingCache):
+                    return self._step_of_call(inputs, cache)
                 with decoder.on_its_device():
                     output = self._lone_step(inputs | {decoder.cache_name: working}, working)
                 return with_origin(output, working)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,8 +50,8 @@ class LayerCompiler:
     def __init__(self, backend: Any) -> None:
         self.backend = backend
         self.graphs: list[_Graph] = []
-        self._functions: dict[Hashable, Callable[..., Any]] = {}
-        self._failures: dict[Hashable, str] = {}
+        self._functions: dict[Any, Callable[..., Any]] = {}
+        self._failures: dict[Any, str] = {}
         self.problem: str | None = None  # the last of them that a step met
         self._skipped: dict[str, tuple[str, ...]] = {}
         self._layer, self._is_dry = "", False

@@ -60,7 +60,7 @@ class _Launched(NamedTuple):
 
     done: torch.cuda.Event | None
     row: Tensor  # on the host: the tokens, and whether all sequences have ended
-    rng_offset: int | None  # after it
+    rng_offset: int  # after it
 
 
 class Loop:
@@ -132,7 +132,8 @@ class Loop:
             self._keep(*steps.run())
             done = torch.cuda.current_stream().record_event() if self._is_on_gpu else None
             row = steps.state["host ring"][length % RING_STEPS]
-            self._launched.append(_Launched(done, row, self._rng and self._rng.get_offset()))
+            offset = self._rng.get_offset() if self._rng else 0
+            self._launched.append(_Launched(done, row, offset))
 
     def _read(self, leaving: int) -> None:
         """Reads the tokens of all launched steps but the last ``leaving``, up to the end."""
@@ -153,4 +154,4 @@ class Loop:
         with STEP_LOCK:
             rng, extra = self._rng, self._launched
             if rng is not None and extra and rng.get_offset() == extra[-1].rng_offset:
-                rng.set_offset(last.rng_offset)  # type: ignore[arg-type]
+                rng.set_offset(last.rng_offset)

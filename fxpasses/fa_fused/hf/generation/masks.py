@@ -91,7 +91,9 @@ def deferring_masks(
         if given.get("config") is not config or (given["batch_size"], given["q_length"]) != sizes:
             return make(**given)  # such as that of a vision encoder
         batch, tokens, keys = given["batch_size"], given["q_length"], given["kv_length"]
-        options = {name: given[name] for name in ("dtype", "device", "use_vmap") if name in given}
+        options: Any = {
+            name: given[name] for name in ("dtype", "device", "use_vmap") if name in given
+        }
         padding = find_padding(given["attention_mask"])
         recipe = MaskRecipe(make, given["mask_function"], padding, options)
 

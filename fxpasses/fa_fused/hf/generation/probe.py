@@ -102,7 +102,8 @@ def probe(
     model: Any, forward: Callable[..., Any], layers: list[nn.Module], cache_name: str
 ) -> Structure:
     config = model.config.get_text_config(decoder=True)
-    cache, layouts, results = DynamicCache(config=config), [], []
+    layouts: list[KVLayout] = []
+    cache, results = DynamicCache(config=config), []
     if others := {type(x).__name__ for x in cache.layers if type(x) not in DYNAMIC_LAYERS}:
         raise UnsupportedError(f"its cache holds a {min(others)}")
 
