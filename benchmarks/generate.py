@@ -216,6 +216,8 @@ def measure(side: str, options: argparse.Namespace, root: str) -> list[dict[str,
             runs = transformers_runs(side, model, cases)
         next(iter(runs.values()))(*cases[0][:2], 4)
         results = [logged({"side": side, "first_call_s": time.perf_counter() - start})]
+        if side.startswith("fa_fused") and (how := fa_fused.report_of(model).generation).reason:
+            raise RuntimeError(str(how))
         if side == "fa_fused again":
             return results
         if side == "fa_fused":  # while the others compile

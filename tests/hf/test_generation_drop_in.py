@@ -88,7 +88,13 @@ def test_other_calls_of_forward(pair):
         lambda model: model(tokens, position_ids=packed, use_cache=False).logits,
         lambda model: model(tokens, mask[:, None, None].bool().expand(-1, -1, 9, -1)).logits,
         lambda model: torch.compile(model, backend="eager", fullgraph=True)(tokens).logits,
+        lambda model: torch.compile(model.forward, backend="eager")(tokens).logits,
+        lambda model: exported(model)(tokens, use_cache=False).logits,
     ]
+
+    def exported(model):
+        return torch.export.export(model, (tokens,), {"use_cache": False}).module()
+
     for call in calls:
         torch.testing.assert_close(*map(call, pair), **CLOSE)
     with torch.enable_grad():

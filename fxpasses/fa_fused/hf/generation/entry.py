@@ -68,9 +68,14 @@ class _Method:
         self._installation, self._name, self.run = installation, name, run
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the user compiles the whole model
+        if torch.compiler.is_dynamo_compiling():  # the user compiles the whole model
             return self.__wrapped__(*args, **kwargs)
         return self.run(*args, **kwargs)
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return self.__wrapped__.__code__
 
     def fa_fused_report(self) -> Report:
         return self._installation.report()

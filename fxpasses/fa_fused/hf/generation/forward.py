@@ -62,6 +62,9 @@ class Forward:
         if not isinstance(cache, WorkingCache):
             if torch.is_grad_enabled():
                 raise UnsupportedError("gradients are on; run inference under torch.no_grad()")
+            kinds = {type(x) for x in inputs.values() if isinstance(x, torch.Tensor)}
+            if kinds - {torch.Tensor} or torch.jit.is_tracing():
+                raise UnsupportedError("the call is being traced, or has a tensor subclass")
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise UnsupportedError("the caller is capturing a CUDA graph")
             decoder.check_model()

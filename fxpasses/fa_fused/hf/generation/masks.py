@@ -86,7 +86,7 @@ def deferring_masks(
     make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
 
     def defer(**given: Any) -> Any:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+        if torch.compiler.is_dynamo_compiling() or threading.get_ident() != thread:
             return make(**given)
         if given.get("config") is not config or (given["batch_size"], given["q_length"]) != sizes:
             return make(**given)  # such as that of a vision encoder

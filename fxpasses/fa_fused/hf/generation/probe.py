@@ -47,7 +47,7 @@ def intercepting(layers: Sequence[nn.Module], call: Callable[..., Any]) -> Itera
     thread = threading.get_ident()
 
     def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+        if torch.compiler.is_dynamo_compiling() or threading.get_ident() != thread:
             return type(layers[index]).forward(layers[index], *args, **kwargs)
         return call(index, args, kwargs)
 
