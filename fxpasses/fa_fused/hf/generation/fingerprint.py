@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import enum
+import functools
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
-_BY_IDENTITY = types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, enum.Enum
+_PLAIN = bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, type
+_CODE = types.FunctionType, types.BuiltinFunctionType, types.ModuleType
+_OF_CALLABLES = "__func__", "__self__", "func", "args", "keywords"
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
 # transformers keeps these on the model. They do not reach a forward pass, and may vary by call.
 _OF_GENERATE = {"forward", "generate", "generation_config", "_previous_max_cache_length"}
-_DEPTH = 4
+
+Seen = dict[int, Any]  # by the id of an object, as all layers share one config
 
 
 def fingerprint(model: Any) -> Hashable:
     """It holds addresses and no tensor, so it keeps no old weights alive."""
-    seen: dict[int, Hashable] = {}
+    seen: Seen = {}
 
     def of(module: nn.Module) -> Hashable:
         left_out = _BOOKKEEPING | _OF_GENERATE if module is model else _BOOKKEEPING
-        return type(module).forward, *[
-            value if type(value) in _PLAIN else _frozen(value, seen, _DEPTH)
-            for name, value in vars(module).items()
-            if name not in left_out
-        ]
+        attributes = [x for name, x in vars(module).items() if name not in left_out]
+        return type(module).forward, _of_items(attributes, seen)
 
     return *map(of, model.modules()), autocast_dtype(model)
 
@@ -39,23 +39,29 @@ def autocast_dtype(model: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
-def _frozen(value: Any, seen: dict[int, Any], depth: int) -> Any:
-    if type(value) in _PLAIN or isinstance(value, _BY_IDENTITY):
-        return value
-    if isinstance(value, Tensor):
-        if type(value) in (Tensor, nn.Parameter) or not hasattr(value, "__tensor_flatten__"):
-            return type(value), value.data_ptr(), value.shape, value.stride(), value.dtype
-        return type(value), _frozen(
-            vars(value), seen, _DEPTH
-        )  # torchao's hold tensors and a recipe
-    if depth == 0 or isinstance(value, nn.Module):
-        return type(value)
-    if isinstance(value, dict):
-        return tuple([(str(key), _frozen(x, seen, depth - 1)) for key, x in value.items()])
-    if isinstance(value, list | tuple | set | frozenset):
-        return tuple([_frozen(x, seen, depth - 1) for x in value])
-    if id(value) not in seen:  # all layers share one config
-        seen[id(value)] = type(value)  # for an object that holds itself
-        parts = [getattr(value, name, None) for name in ("__func__", "func", "__dict__")]
-        seen[id(value)] = type(value), *[_frozen(part, seen, depth) for part in parts]
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any, Seen], Any] | None:
+    """None for a value that stands for itself."""
+    if issubclass(kind, (*_PLAIN, *_CODE)):
+        return None
+    if issubclass(kind, Tensor) and not hasattr(kind, "__tensor_flatten__"):
+        return lambda x, _: (kind, x.data_ptr(), x.shape, x.stride(), x.dtype)
+    if issubclass(kind, nn.Module):
+        return lambda *_: kind
+    if issubclass(kind, dict):
+        return lambda x, seen: (tuple(x), _of_items(x.values(), seen)) if x else ()
+    if issubclass(kind, types.MethodType | functools.partial):
+        return lambda x, seen: _of_items([getattr(x, name, None) for name in _OF_CALLABLES], seen)
+    return _of_items if issubclass(kind, list | tuple | set | frozenset) else _of_object
+
+
+def _of_items(items: Any, seen: Seen) -> Hashable:
+    return tuple([x if (read := _reader(type(x))) is None else read(x, seen) for x in items])
+
+
+def _of_object(value: Any, seen: Seen) -> Any:
+    """Such as a config, or one of torchao's weights with its tensors and its recipe."""
+    if id(value) not in seen:
+        seen[id(value)] = None  # for an object that holds itself
+        seen[id(value)] = type(value), _of_items(getattr(value, "__dict__", {}).values(), seen)
     return seen[id(value)]
