@@ -25,6 +25,7 @@ import os
 import random
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -38,7 +39,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 import fa_fused
 import harness
 
-SIDES = ["eager", "inductor", "inductor-fp8", "fa_fused", "vllm"]
+SIDES = ["fa_fused", "vllm", "inductor", "inductor-fp8", "eager"]
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
 FAULT_MARGIN = 3
 Sizes = tuple[int, int, int]  # batch, prompt, new tokens
@@ -116,23 +117,23 @@ def generator(model: Any, new_cache: Callable[[int, int], Any], **options: Any) 
     return run
 
 
-def checked_errors(name: str, model: Any, run: Run, sizes: Sizes) -> dict[str, float]:
-    """Of the last sequence, with half of the prompt as padding."""
+def errors(model: Any, run: Run, sizes: Sizes, is_padded: bool) -> dict[str, float]:
+    """Of the last sequence's logits, and of those with a fault. Padding is half of the prompt."""
     batch, prompt, new = *sizes[:2], min(sizes[2], 32)
-    found = run(batch, prompt, new, prompt // 2, output_logits=True, return_dict_in_generate=True)
-    tokens, ours = found.sequences[-1:, :-1], torch.stack(found.logits, 1)[-1:]
-    mask = (torch.arange(tokens.shape[1], device="cuda") >= prompt // 2).long()[None]
+    logged = {"output_logits": True, "return_dict_in_generate": True}
+    found = run(batch, prompt, new, prompt // 2 * is_padded, **logged)
+    tokens = found.sequences[-1:, :-1]
 
-    def eager(mask: torch.Tensor = mask, scale: float = 1.0) -> torch.Tensor:
+    def eager(is_padded: bool, scale: float) -> torch.Tensor:
+        mask = torch.arange(tokens.shape[1], device="cuda") >= prompt // 2 * is_padded
         for layer in model.model.layers:
             layer.self_attn.scaling = scale * 128**-0.5
-        return type(model).forward(model, tokens, mask, logits_to_keep=new).logits.float()
+        return type(model).forward(model, tokens, mask[None], logits_to_keep=new).logits
 
-    faults = {"wrong_mask": eager(mask=torch.ones_like(mask)), "wrong_scale": eager(scale=2**0.5)}
-    exact = eager()
-    errors = {kind: harness.checked_error(kind, x, exact, torch.inf) for kind, x in faults.items()}
-    limit = min(errors.values()) / FAULT_MARGIN
-    return errors | {"error": harness.checked_error(name, ours, exact, limit)}
+    logits = {"error": torch.stack(found.logits, 1)[-1:]}
+    logits |= {"wrong_mask": eager(not is_padded, 1.0), "wrong_scale": eager(is_padded, 2**0.5)}
+    exact = eager(is_padded, 1.0)
+    return {name: harness.checked_error(name, x, exact, torch.inf) for name, x in logits.items()}
 
 
 def mixed_calls(run: Run, count: int) -> dict[str, Any]:
@@ -221,19 +222,22 @@ def measure(side: str, options: argparse.Namespace, root: str) -> list[dict[str,
         if side == "fa_fused again":
             return results
         if side == "fa_fused":  # while the others compile
+            again = functools.partial(measure, options=options, root=root)
+            results += harness.in_processes(again, ["fa_fused again"], 1)[0]  # with full caches
             for run, (batch, prompt, _) in itertools.product(runs.values(), cases):
                 run(batch, prompt, 4)
             torch.cuda.empty_cache()
             results.append(logged({"side": side, **mixed_calls(runs[side], options.mixed)}))
         torch.cuda.empty_cache()
         harness.wait_for_all()
+        time.sleep(options.sides.index(side) / 4)  # so that they take the GPU in this order
         with harness.the_gpu():
             for sizes, (name, run) in itertools.product(cases, runs.items()):
                 result = {"side": name, "case": "{}x{}+{}".format(*sizes), **timed(run, sizes)}
                 if side == "fa_fused":
                     result["kernels_ms"] = kernels_ms(run, sizes)
                 if side not in ("eager", "vllm"):
-                    result |= checked_errors(name, model, run, sizes)
+                    result |= errors(model, run, sizes, side == "fa_fused")  # Inductor recompiles
                 results.append(logged(result))
             torch.cuda.empty_cache()
     return results
@@ -288,11 +292,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         each = functools.partial(measure, options=options, root=folder)
         results = harness.in_processes(each, options.sides, options.jobs)
-        if "fa_fused" in options.sides:  # a new process, which finds the caches full
-            results += harness.in_processes(each, ["fa_fused again"], 1)
     flat = [result for some in results for result in some]
     harness.save(options.json, flat)
     report(flat)
+    for result in filter(lambda result: "error" in result, flat):
+        if FAULT_MARGIN * result["error"] > min(result["wrong_mask"], result["wrong_scale"]):
+            sys.exit(f"{result['side']} is wrong in {result['case']}")
 
 
 if __name__ == "__main__":

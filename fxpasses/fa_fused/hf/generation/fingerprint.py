@@ -56,7 +56,8 @@ def _reader(kind: Any) -> Callable[[Any, Seen], Any] | None:
 
 
 def _of_items(items: Any, seen: Seen) -> Hashable:
-    return tuple([x if (read := _reader(type(x))) is None else read(x, seen) for x in items])
+    reader: Any = _reader  # mypy takes a type for unhashable
+    return tuple([x if (read := reader(type(x))) is None else read(x, seen) for x in items])
 
 
 def _of_object(value: Any, seen: Seen) -> Any:
