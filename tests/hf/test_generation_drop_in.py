@@ -22,12 +22,6 @@ from support.generating import (
 CLOSE = {"atol": 2e-3, "rtol": 2e-3}
 
 
-@pytest.fixture
-def pair(backend):
-    plain = plain_model()
-    return compiled_copy(plain, backend), plain
-
-
 def test_copies_and_saved_models_have_their_own_weights(pair):
     inputs, file = prompt(), io.BytesIO()
     before = assert_same_tokens(*pair, inputs)

@@ -51,12 +51,6 @@ class Streamer(transformers.generation.BaseStreamer):
         self.calls.append("end")
 
 
-@pytest.fixture
-def pair(backend):
-    plain = plain_model()
-    return compiled_copy(plain, backend), plain
-
-
 def test_greedy_and_sampling(pair):
     for seed, options in enumerate(OPTIONS * 2):  # the second round finds its graphs again
         assert_same_tokens(*pair, prompt(1 + seed % 3), seed, **options)

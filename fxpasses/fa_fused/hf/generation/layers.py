@@ -45,7 +45,7 @@ def run_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], v
 
 
 class LayerCompiler:
-    """``backend`` is ours, or any other that ``torch.compile`` takes."""
+    """``backend`` is ours, or any other function that ``torch.compile`` takes."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -96,7 +96,7 @@ class LayerCompiler:
                 options = {"fa_fused.skip_layers": skipped}
                 graph = _Graph(*self.backend.compile(module, inputs, None, options))
             else:
-                graph = _Graph(torch_private.named_backend(self.backend)(module, inputs), [])
+                graph = _Graph(self.backend(module, inputs), [])
             self.graphs.append(graph)
 
             def run(*args: Any) -> Any:
