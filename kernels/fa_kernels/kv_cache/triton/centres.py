@@ -35,7 +35,7 @@ def _distance(a, b):
 
 @triton.jit
 def _is_far(mean, spread, first, second):
-    return tl.minimum(_distance(mean, first), _distance(mean, second)) > _REACH_SQUARED * spread
+    return tl.minimum(_distance(mean, first), _distance(mean, second)) > spread * _REACH_SQUARED
 
 
 @triton.jit
