@@ -16,3 +16,10 @@ def test_no_public_name_argument_setting_or_flag_is_lost():
     released = Path(__file__).with_name("released.txt").read_text().splitlines()
     assert len(released) > 200
     assert set(released) - set(surface()) == set()
+
+
+def test_compile_generation_keeps_its_module():
+    from fa_fused import hf
+    from fa_fused.hf.generation import compile_generation
+
+    assert compile_generation is hf.compile_generation

@@ -2,6 +2,6 @@
 
 from fa_fused.hf.cache import FP8Cache
 from fa_fused.hf.checkpoints import make_linears_traceable
-from fa_fused.hf.generation.entry import compile_generation
+from fa_fused.hf.generation import compile_generation
 
 __all__ = ["FP8Cache", "compile_generation", "make_linears_traceable"]
