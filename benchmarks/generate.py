@@ -33,11 +33,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import fa_fused
 import harness
+import llama_8b
 
 SIDES = ["fa_fused", "vllm", "inductor", "inductor-fp8", "eager"]
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
@@ -47,10 +47,7 @@ Run = Callable[[int, int, int], Any]
 
 
 def llama_config(layers: int) -> LlamaConfig:
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-    others = {"max_position_embeddings": 1 << 17, "architectures": ["LlamaForCausalLM"]}
-    return LlamaConfig(num_hidden_layers=layers, **sizes, **heads, **others)
+    return llama_8b.config(layers, vocab_size=128256, architectures=["LlamaForCausalLM"])
 
 
 def build_model(layers: int, is_fp8: bool) -> Any:
@@ -64,10 +61,7 @@ def build_model(layers: int, is_fp8: bool) -> Any:
         layer.mlp.down_proj.weight.mul_(0.02)
     model.generation_config.pad_token_id = 0
     if is_fp8:
-        recipe = Float8DynamicActivationFloat8WeightConfig(
-            granularity=PerRow(), set_inductor_config=False
-        )
-        quantize_(model.model.layers, recipe)
+        llama_8b.quantize_linears(model.model.layers)
     return model
 
 

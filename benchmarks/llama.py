@@ -31,12 +31,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
-from transformers import AttentionInterface, LlamaConfig, LlamaModel, StaticCache
+from transformers import AttentionInterface, LlamaModel, StaticCache
 from transformers.models.llama.modeling_llama import repeat_kv
 
 import fa_fused
 import harness
+import llama_8b
 
 CASES = [
     *(f"prefill:1x{length}" for length in (128, 512, 2048, 8192, 32768)),
@@ -73,22 +73,10 @@ def attention_by_hand(gqa: bool, module: Any, *tensors: Any, **_: Any) -> tuple[
 def build_model(layers: int) -> LlamaModel:
     AttentionInterface.register("by_hand", functools.partial(attention_by_hand, False))
     AttentionInterface.register("by_hand_gqa", functools.partial(attention_by_hand, True))
-    config = LlamaConfig(
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        num_hidden_layers=layers,
-        vocab_size=1024,
-        max_position_embeddings=1 << 17,
-    )
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = LlamaModel(config).bfloat16().eval()
-    recipe = Float8DynamicActivationFloat8WeightConfig(
-        granularity=PerRow(), set_inductor_config=False
-    )
-    quantize_(model, recipe)
+        model = LlamaModel(llama_8b.config(layers, vocab_size=1024)).bfloat16().eval()
+    llama_8b.quantize_linears(model)
     return model
 
 

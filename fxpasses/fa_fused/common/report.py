@@ -91,6 +91,9 @@ class Generation:
         return f"The last generate() took the {self.loop} loop, over {steps} steps{why}."
 
 
+_GROUPS = "sites", "quants", "unmatched", "linears"
+
+
 @dataclasses.dataclass(frozen=True)
 class GraphRecord:
     """The outcome for one graph. It travels with Inductor's cache entry, as text."""
@@ -118,12 +121,12 @@ class GraphRecord:
 
         groups: dict[str, Any] = {
             name: tuple(named(each, module) for module in modules for each in getattr(self, name))
-            for name in ("sites", "quants", "unmatched", "linears")
+            for name in _GROUPS
         }
         return dataclasses.replace(self, **groups)
 
     def to_json(self) -> str:
-        groups = self.sites, self.quants, self.unmatched, self.linears
+        groups = (getattr(self, name) for name in _GROUPS)
         return json.dumps([self.graph, *([*map(vars, group)] for group in groups)], default=str)
 
     @staticmethod
@@ -160,8 +163,7 @@ class Report:
         records: Sequence[GraphRecord], output: Any = None, generation: Generation | None = None
     ) -> Report:
         sites, quants, unmatched, linears = (
-            [each for record in records for each in getattr(record, name)]
-            for name in ("sites", "quants", "unmatched", "linears")
+            [each for record in records for each in getattr(record, name)] for name in _GROUPS
         )
         graphs = [record.graph for record in records if record.graph]
         return Report(output, sites, graphs, quants, unmatched, linears, generation)

@@ -18,6 +18,7 @@ from transformers.cache_utils import (
 )
 
 from fa_fused.hf.cache import FP8Layer, FP8WindowLayer, pack, unpacked
+from fa_kernels.common.layout import ceil_div
 
 DYNAMIC_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 KNOWN_LAYERS = *DYNAMIC_LAYERS, StaticLayer, StaticSlidingWindowLayer, FP8Layer, FP8WindowLayer
@@ -33,7 +34,7 @@ class KVLayout(NamedTuple):
 def rounded_up(tokens: int) -> int:
     """To one of four sizes for each power of two, so that calls can share CUDA graphs."""
     step = max(128, 1 << max(tokens.bit_length() - 3, 0))
-    return -(-tokens // step) * step
+    return ceil_div(tokens, step) * step
 
 
 class LayerBuffers:
