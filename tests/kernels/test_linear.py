@@ -103,6 +103,16 @@ def test_a_nan_stays_in_its_row_or_its_channel(backend):
     assert torch.equal(multiply(backend, inputs)[0].isnan().cpu(), expected)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", ROUNDING)
+@pytest.mark.parametrize(("rows", "depth", "offset"), [(1, 4096, 0), (5, 272, 1), (150, 256, 16)])
+def test_a_residual_is_added_to_the_rounded_product(backend, dtype, rows, depth, offset):
+    inputs = random_inputs(rows, depth, [400], bias=dtype)
+    residual = torch.randn(rows, 416).to(DEVICE, dtype)[:, offset : offset + 400]
+    (result,) = multiply(backend, inputs._replace(residual=residual), dtype)
+    assert torch.equal(result, multiply(backend, inputs, dtype)[0] + residual)
+
+
 ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,

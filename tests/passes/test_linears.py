@@ -138,6 +138,43 @@ return view(t3[0]), view(t0[2])""",
     )
 
 
+ADDS = {
+    "after": (lambda y, x: y + x, True),
+    "before, and reshaped": (lambda y, x: x[0] + y[0], True),
+    "a slice": (lambda y, x: y[:, 1:] + x[:, 1:], False),
+    "scaled": (lambda y, x: torch.add(y, x, alpha=2), False),
+    "broadcast": (lambda y, x: y + x[:, :1], False),
+    "in fp32": (lambda y, x: y + x.float(), False),
+    "to itself": (lambda y, x: y + y, False),
+    "the product is returned": (lambda y, x: (y + x, y), False),
+    "Inductor fuses what follows": (lambda y, x: (y + x).relu(), False),
+    "Inductor fuses what comes before": (lambda y, x: y + x.relu(), False),
+}
+
+
+@pytest.mark.parametrize("name", ADDS)
+@pytest.mark.parametrize("rows", [2, 20])
+def test_residual_adds(name, rows):
+    add, is_fused = ADDS[name]
+    x, weight = tensors(rows, widths=[512])
+    report = checked(lambda x, w, other: add(linear(x, w), other), x, weight, -x, limit=0.01)
+    assert ("residual add" in report.linears[0].fused_with) == is_fused
+    assert ("add(" in report.graphs[0]) != is_fused
+
+
+def test_a_residual_add_with_dynamic_rows():
+    weight = linears.random_weight(512, 512, "tensor")
+
+    def program(x):
+        return x + linear(x, weight, "tensor")
+
+    compiled = torch.compile(program, backend=fa_fused.backend(strict=True, **PLAN), dynamic=True)
+    for rows in (7, 2049):  # the second takes torch's kernel
+        x = tensors(rows)[0]
+        assert_close(compiled(x), linears.eagerly(program, x), 0.006)
+    assert "residual add" in explain(program, x, dynamic=True).linears[0].fused_with
+
+
 GATES = {
     "up first": (lambda up, gate: up * F.gelu(gate), "gelu * x"),
     "tanh": (lambda gate, up: F.gelu(gate, approximate="tanh") * up, "gelu_tanh * x"),

@@ -24,6 +24,7 @@ from fa_fused.passes.attention import fuse_attention, leave_attention
 from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.counters import batch_counters
 from fa_fused.passes.linear_quants import fuse_linear_quants
+from fa_fused.passes.linear_residuals import fuse_linear_residuals
 from fa_fused.passes.linears import lower_linears
 from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
@@ -88,5 +89,6 @@ def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
     linears = apply(lower_linears, settings)  # first, as it frees codes of their padding
     quants = apply(lower_quants, settings)
     linears = apply(fuse_linear_quants, linears)
+    linears = apply(fuse_linear_residuals, linears)
     apply(store_shared_inputs)
     return GraphRecord(tuple(sites), quants=tuple(quants), linears=tuple(linears))

@@ -83,6 +83,7 @@ def _fuse(builder: Builder, node: fx.Node, quant: fx.Node) -> str:
     builder.anchor = node
     options = {name: given[name] for name in _QUANT_OPTIONS}
     fused = builder.call_anew(LINEAR, *inputs.flat(), **node.kwargs, **options)
+    fused.meta[SITES] = node.meta[SITES]
     results = {item: builder.item(fused, item.args[1]) for item in node.users}  # type: ignore[arg-type]
     if given["other"]:
         totals = [item for item in quant.users if _is_result(item, 2)]

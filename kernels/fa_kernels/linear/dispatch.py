@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from torch import Tensor
+
 from fa_kernels.common.layout import vectorizable
 from fa_kernels.linear import reference, vendor
 from fa_kernels.linear.cuda.schedule import DEEPEST_BY_BLOCK, tiling_for
@@ -45,7 +47,7 @@ def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
     if backend != "torch":
         kind = spec.depth, spec.widths, spec.by_block, spec.activation, spec.quant
         backend = plan.choose("linear", kind, _BACKENDS[_BACKENDS.index(backend) :])
-    if backend != "cuda" and (spec.quant or spec.activation):
+    if backend != "cuda" and (spec.quant or spec.activation or inputs.residual):
         return _with_neighbours_apart(plan, spec, inputs, backend)
     outs = [plan.empty((spec.rows, width), spec.dtype) for width in spec.result_widths]
     if backend == "reference":
@@ -71,12 +73,13 @@ def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
 
 def _aligned(plan: Plan, spec: LinearSpec, inputs: LinearInputs) -> tuple[LinearSpec, LinearInputs]:
     x = inputs.x if spec.quant else _row_major(plan, inputs.x)
+    residual = inputs.residual and vectorizable(plan, inputs.residual)
     weights = tuple(
         [each._replace(codes=vectorizable(plan, each.codes)) for each in inputs.weights]
     )
     if weights != inputs.weights:  # a copy may still be running
         spec = dataclasses.replace(spec, weights_are_ready=False)
-    return spec, inputs._replace(x=x, weights=weights)
+    return spec, inputs._replace(x=x, weights=weights, residual=residual)
 
 
 def _row_major(plan: Plan, x: Buffer) -> Buffer:
@@ -88,7 +91,7 @@ def _row_major(plan: Plan, x: Buffer) -> Buffer:
 def _with_neighbours_apart(
     plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
 ) -> list[Buffer]:
-    total = None
+    total, residual, inputs = None, inputs.residual, inputs._replace(residual=None)
     if quant := spec.quant:
         outputs = empty_quant_outputs(plan.empty, inputs.of_quant, quant.scheme, quant.producer)
         plan_quant(plan, outputs, inputs.of_quant, quant.scheme, quant.producer, backend)
@@ -103,4 +106,6 @@ def _with_neighbours_apart(
         gated = QuantInputs(outs[0], other=outs[1])
         outs = [plan.empty(outs[0].shape, spec.dtype)]
         plan.call(produced, gated, Producer(spec.activation), None, result=outs[0])
+    if residual:
+        plan.call(Tensor.add_, outs[0], residual)
     return [*outs, total] if total else outs

@@ -57,7 +57,8 @@ def _warm_up(x: Tensor, x_scale: Tensor, *rest: Tensor | None, **options: Any) -
         return
     for rows in ROW_BUCKETS:
         scale = x_scale if x_scale.numel() == 1 else x_scale.new_ones(rows, x_scale.shape[1])
-        execute(_plan, x.new_zeros(rows, x.shape[1]), scale, *rest, **options)
+        # The kernel is the same without the residual.
+        execute(_plan, x.new_zeros(rows, x.shape[1]), scale, *rest[:-1], None, **options)
 
 
 def _shapes(
@@ -74,9 +75,9 @@ def _shapes(
 LINEAR = define(
     "linear(Tensor x, Tensor? x_scale, Tensor weight0, Tensor scale0, Tensor? bias0,"
     " Tensor? weight1, Tensor? scale1, Tensor? bias1, Tensor? weight2, Tensor? scale2,"
-    " Tensor? bias2, Tensor? scale_or_bound, Tensor? other, Tensor? norm_weight, *,"
-    " ScalarType dtype, bool by_block=False, bool fast_accum=False, bool weights_are_ready=False,"
-    " bool feeds_attention=False,"
+    " Tensor? bias2, Tensor? scale_or_bound, Tensor? other, Tensor? norm_weight, Tensor? residual,"
+    " *, ScalarType dtype, bool by_block=False, bool fast_accum=False,"
+    " bool weights_are_ready=False, bool feeds_attention=False,"
     " str? activation=None, str? scheme=None, str? producer=None, float eps=0.0,"
     " float weight_offset=0.0, bool rounds=True, str backend='auto', str? emulate=None,"
     " bool strict=False) -> Tensor[]",

@@ -28,6 +28,7 @@ class LinearInputs(NamedTuple):
     scale_or_bound: Operand = None
     other: Operand = None
     norm_weight: Operand = None
+    residual: Operand = None  # like the one result, to which it is added
 
     @property
     def of_quant(self) -> QuantInputs:

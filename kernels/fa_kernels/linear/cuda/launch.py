@@ -61,6 +61,8 @@ def multiply(
         "x_scale": inputs.x_scale,
         "scales": [weight.scale for weight in weights],
         "biases": biases,
+        "residual": inputs.residual,
+        "residual_stride": broadcast_strides(inputs.residual, 2)[0],
         "outs": [*outs, None, None][:MOST_WEIGHTS],
         "x_scale_strides": broadcast_strides(inputs.x_scale, 2),
         "scale_strides": [n for weight in weights for n in broadcast_strides(weight.scale, 2)],

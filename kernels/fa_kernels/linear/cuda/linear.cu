@@ -22,8 +22,9 @@ struct Params {
   const float* x_scale;
   const float* scales[3];
   const Bias* biases[3];
+  const Result* residual;
   Result* outs[3];
-  i64 x_scale_strides[2], scale_strides[6], bias_strides[3];
+  i64 x_scale_strides[2], scale_strides[6], bias_strides[3], residual_stride;
   // The quant's, as in quant.cu.
   const Model* x;
   const Model* other;
@@ -95,6 +96,10 @@ struct Work {
   // Of the block's i-th channel.
   INLINE int part_of(int i) const { return GATED ? i >= BOX : part; }
   INLINE int channel(int i) const { return first_channel + i % BOX; }
+
+  INLINE const Result* residual_at(const Params& p, int token, int i) const {
+    return p.residual + (first_token + token) * p.residual_stride + first_channel + i;
+  }
 };
 
 INLINE void load_weights(const Params& p, Shared& shared, const Work& work) {
@@ -348,10 +353,13 @@ INLINE void store_results(const Params& p, const Shared& shared, const Work& wor
   const int width = p.widths[work.part], items = work.tokens * QUADS;
   for (int first = work.split * THREADS + threadIdx.x; first < items; first += BATCH * STRIDE) {
     Results own[BATCH], partner[BATCH];
+    Vector<Result, 4> residuals[BATCH] = {};
     UNROLL
     for (int n = 0; n < BATCH; n++) {
       const int item = min(first + n * STRIDE, items - 1), token = item / QUADS,
                 channel = item % QUADS * 4;
+      if (!GATED && p.residual && work.first_channel + channel < width)
+        residuals[n] = *(const Vector<Result, 4>*)work.residual_at(p, token, channel);
       own[n].load(shared, work, token, channel);
       if (GATED) partner[n].load(shared, work, token, BOX + channel);
     }
@@ -367,6 +375,8 @@ INLINE void store_results(const Params& p, const Shared& shared, const Work& wor
         if (GATED)
           values[i] = activated<ACTIVATION>(rounded_to<Result>(values[i])) *
                       rounded_to<Result>(partner[n].value(shared, token, BOX + channel, i));
+        else if (p.residual)
+          values[i] = rounded_to<Result>(values[i]) + to_float(residuals[n].at[i]);
       }
       store<4>(
           p.outs[work.part] + i64(work.first_token + token) * width + work.first_channel + channel,
