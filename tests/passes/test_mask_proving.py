@@ -144,6 +144,35 @@ def test_mask_with_unequal_lengths(q_len, make_mask, structure):
     assert check(make_mask, random_qkv(q_len=q_len, kv_len=40)).sites[0].mask == structure
 
 
+@pytest.mark.parametrize("q_len", [1, 40])
+@pytest.mark.parametrize(
+    ("pairs", "dtype", "columns", "is_taken"),
+    [
+        ([[3, 30]], torch.int32, (0, 1), True),
+        ([[-(2**31), 2**31 - 1], [5, 6], [9, 9], [30, 2], [-9, -2]], torch.int32, (0, 1), True),
+        ([[3, 30], [0, 2**32 + 5]], torch.int64, (0, 1), False),
+        ([[30, 3], [40, 0]], torch.int32, (1, 0), False),
+        ([[3, 30, 9], [0, 40, 9]], torch.int32, (0, 1), False),
+    ],
+)
+def test_key_ranges_that_are_given_take_no_kernel(q_len, pairs, dtype, columns, is_taken):
+    def mask(q, k, pairs):
+        first, end = (pairs[:, None, None, column, None] for column in columns)
+        j = positions(q, k)[1]
+        return (j >= first) & (j < end)
+
+    def program(q, k, v, pairs):
+        return F.scaled_dot_product_attention(q, k, v, mask(q, k, pairs))
+
+    q, k, v = random_qkv(len(pairs), q_len=q_len, kv_len=40)
+    pairs = torch.tensor(pairs, dtype=dtype, device=DEVICE)
+    expected = numerics.exact_attention(q, k, v, mask(q, k, pairs))
+    for setting, limit in (("never", numerics.MODEL_DTYPE), ("always", numerics.FP8_ATTENTION)):
+        report = explain(program, q, k, v, pairs, fp8_attention=setting)
+        assert numerics.relative_error(report.output, expected) < limit
+        assert report.sites[0].mask == "ranges" and ("cat(" not in report.graphs[0]) == is_taken
+
+
 def test_layers_share_one_summary():
     def program(q, k, v, mask):
         for _ in range(3):

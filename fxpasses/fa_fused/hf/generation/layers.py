@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 from fa_fused.common import torch_private
 from fa_fused.common.report import GraphRecord, first_line
 from fa_fused.compile.backend import Backend
-from fa_fused.hf.generation.masks import MaskRecipe, Padding, recipe_in
+from fa_fused.hf.generation.masks import MaskRecipe, Padding, RangeRecipe, recipe_in
 from fa_fused.hf.generation.probe import replaced
-from fa_fused.hf.generation.views import BufferView, View
+from fa_fused.hf.generation.views import BufferView, Place, View
 from fa_kernels.runtime.log import warn_once
 
 _serial = itertools.count()
@@ -35,7 +35,7 @@ class _Graph:
 
 def run_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], view: Any) -> Any:
     def real(argument: Any) -> Any:
-        if not isinstance(argument, MaskRecipe):
+        if not isinstance(argument, (MaskRecipe, RangeRecipe)):
             return argument
         batch, tokens = args[0].shape[:2]
         return argument.build(batch, tokens, view.key_count(tokens), view.place)
@@ -123,30 +123,35 @@ class Arguments:
 
     def __init__(self, batch: int, tokens: int) -> None:
         self._sizes = batch, tokens
-        self._shared: dict[int, tuple[Any, Any]] = {}
+        self._shared: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def of_layer(self, args: Any, kwargs: Any, cache: Any, view: View) -> tuple[Any, Any]:
         if isinstance(view, BufferView):
             view.buffers = [_with_dynamic(x, 0, 2) for x in view.buffers]
             view.centre = None if view.centre is None else _with_dynamic(view.centre, 0)
-        rest, kwargs = replaced(args[1:], kwargs, lambda x: view if x is cache else self._once(x))
-        return (self._prepared(args[0]), *rest), kwargs
+        rest, kwargs = replaced(
+            args[1:], kwargs, lambda x: view if x is cache else self._once(x, view.place)
+        )
+        return (self._prepared(args[0], view.place), *rest), kwargs
 
-    def _once(self, argument: Any) -> Any:
+    def _once(self, argument: Any, place: Place) -> Any:
         if not isinstance(argument, Tensor | tuple):
             return argument
-        if id(argument) not in self._shared:
-            self._shared[id(argument)] = argument, self._prepared(argument)
-        return self._shared[id(argument)][1]
+        key = id(argument), id(place.slot) if recipe_in(argument) else 0
+        if key not in self._shared:
+            self._shared[key] = argument, self._prepared(argument, place)
+        return self._shared[key][1]
 
-    def _prepared(self, argument: Any) -> Any:
+    def _prepared(self, argument: Any, place: Place) -> Any:
         if recipe := recipe_in(argument):
+            if self._sizes[1] == 1 and (ranges := recipe.ranges(place)) is not None:
+                return RangeRecipe(_with_dynamic(ranges, 0))
             padding = [
                 x if x is None else _with_dynamic(x, *range(x.dim())) for x in recipe.padding
             ]
             return MaskRecipe(recipe.make, recipe.rule, Padding(*padding), recipe.options)
         if type(argument) is tuple:
-            return tuple([self._prepared(x) for x in argument])
+            return tuple([self._prepared(x, place) for x in argument])
         if isinstance(argument, torch_private.DeferredTensor):
             return argument.value
         if not isinstance(argument, Tensor):

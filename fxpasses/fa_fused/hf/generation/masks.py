@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    AttentionMaskInterface,
+    causal_mask_function,
+    sdpa_mask,
+)
 
 from fa_fused.common.torch_private import DeferredTensor
 from fa_fused.hf.generation.views import Place
@@ -75,6 +80,27 @@ class MaskRecipe:
         if mask.dtype == torch.bool:
             return mask & is_real[:, None, None]
         return mask.where(is_real[:, None, None], torch.finfo(mask.dtype).min)
+
+    def ranges(self, place: Place) -> Tensor | None:
+        """For `RangeRecipe`, if a lone token sees all real keys up to its own."""
+        starts = self.padding.starts
+        is_plain = self.rule is causal_mask_function and self.make is sdpa_mask
+        if not is_plain or starts is None or place.offset is not None or place.window:
+            return None
+        ranges = starts.new_empty((len(starts), 2), dtype=torch.int32)
+        ranges[:, 0], ranges[:, 1] = starts, place.slot + 1
+        return ranges
+
+
+class RangeRecipe:
+    """A decode step's mask. Attention takes ``ranges`` as it is, so no layer computes them."""
+
+    def __init__(self, ranges: Tensor) -> None:
+        self.ranges = ranges  # int32 [batch, 2]: a token sees keys first <= j < end
+
+    def build(self, batch: int, tokens: int, keys: int, place: Place) -> Tensor:
+        slots = torch.arange(keys, device=self.ranges.device)
+        return ((slots >= self.ranges[:, :1]) & (slots < self.ranges[:, 1:]))[:, None, None]
 
 
 @contextlib.contextmanager

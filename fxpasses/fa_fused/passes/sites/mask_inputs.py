@@ -66,6 +66,9 @@ class MaskWriter:
                 bias = call(aten.where.self, visible, bias, hidden)
             return MaskInputs(False, None, None, bias)
 
+        if (pairs := self._given_ranges(mask)) is not None:
+            by_query = self._builder.reshape(pairs, (shape(pairs)[0], ONE, 2 * ONE))
+            return MaskInputs(mask.causal, by_query, pairs, None)
         firsts = [self._linear(edge) for edge in mask.firsts]
         ends = [self._linear(edge) for edge in mask.ends]
         for ids in mask.segments:
@@ -83,6 +86,19 @@ class MaskWriter:
             dense = self._over_all_keys(functools.reduce(both, by_key))
         bounds, span = self._bounds(firsts, ends) if firsts or ends else (None, None)
         return MaskInputs(mask.causal, bounds, span, dense)
+
+    def _given_ranges(self, mask: Mask) -> fx.Node | None:
+        """An int32 ``[batch, 2]`` whose columns are the mask's two edges. It saves a launch."""
+        if len(mask.firsts) != 1 or len(mask.ends) != 1 or mask.segments or mask.flags:
+            return None
+        first, end = (self._prover.leaves.get(edge) for edge in (*mask.firsts, *mask.ends))
+        if not (first and end and is_tensor(pairs := first.node) and end.node is pairs):
+            return None
+        batch = self._prover.extents[BATCH]
+        row = 0 if batch == 1 else BATCH
+        is_pairs = shape(pairs) == (batch, 2) and (first.at, end.at) == ((row, 0), (row, 1))
+        is_ready = dtype(pairs) == torch.int32 and value(pairs).device == self._device
+        return pairs if is_pairs and is_ready else None
 
     def _bounds(self, firsts: list[fx.Node], ends: list[fx.Node]) -> tuple[fx.Node, fx.Node]:
         builder, call = self._builder, self._builder.call
