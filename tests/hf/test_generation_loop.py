@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fa_fused
-from fa_fused.hf.generation import buffers
+from fa_fused.hf.generation import buffers, sampling
 from support.compiling import DEVICE
 from support.decoders import transformers
 from support.generating import (
@@ -225,3 +225,10 @@ def test_threads_sample_while_others_capture(pair):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(generate, range(8))) == expected
+
+
+@pytest.mark.parametrize("vocabulary", [128256, 1000, 97])
+def test_greedy_takes_the_first_of_equal_scores(vocabulary):
+    scores = torch.randint(vocabulary // 8, (20, vocabulary), device=DEVICE).float()
+    scores[0], scores[1, 50::40] = -torch.inf, torch.nan
+    assert torch.equal(sampling.chosen_tokens(scores, False), scores.argmax(1, True))

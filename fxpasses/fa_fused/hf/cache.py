@@ -128,7 +128,8 @@ class FP8Cache(StaticCache):
         layers: list[Any] = self.layers
         for layer in layers:
             if type(layer) in _FP8_FORMS:
-                layer.scales, layer.__class__ = copy.deepcopy(layer), _FP8_FORMS[type(layer)]
+                layer.scales, layer.__class__ = copy.copy(layer), _FP8_FORMS[type(layer)]
+                layer.scales.cumulative_length = layer.cumulative_length.clone()
         # A recurrent layer has no keys, so there is nothing to say of it.
         others = [x for x in layers if hasattr(x, "keys") and not isinstance(x, FP8Layer)]
         if others:

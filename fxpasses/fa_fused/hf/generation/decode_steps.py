@@ -11,7 +11,6 @@ from torch import Tensor
 from fa_fused.hf.generation.buffers import rounded_up
 from fa_fused.hf.generation.cuda_graphs import State, StepGraph, StepGraphs
 from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder
-from fa_fused.hf.generation.fingerprint import fingerprint
 from fa_fused.hf.generation.masks import Padding, padding_of
 from fa_fused.hf.generation.working_cache import Clock, WorkingCache
 
@@ -29,21 +28,22 @@ class Tail(Protocol):
 class DecodeSteps:
     """``state`` holds the next step's ``tokens`` and ``positions``, and what the tail needs.
 
-    ``mask`` covers at least the tokens in the cache. Without a ``tail``, a step gives its logits.
+    ``frozen`` is the model's fingerprint. ``mask`` covers at least the tokens in the cache.
+    Without a ``tail``, a step gives its logits.
     """
 
     def __init__(
         self,
         decoder: Decoder,
         graphs: StepGraphs,
+        frozen: Hashable,
         cache: WorkingCache,
         mask: Tensor | None,
         state: State,
         tail: Tail | None = None,
     ) -> None:
         self._decoder, self._graphs, self._cache, self._tail = decoder, graphs, cache, tail
-        self._device = decoder.model.device
-        self._frozen = fingerprint(decoder.model) if self._device.type == "cuda" else None
+        self._device, self._frozen = decoder.model.device, frozen
         batch = len(state["tokens"])
         length = cache.length if mask is None else mask.shape[1]
         self._padding = padding_of(mask, batch, length, self._device)

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -129,8 +129,12 @@ class Decoder:
         clock: Clock | None = None,
         padding: Padding | None = None,
         is_dry: bool = False,
+        stores: Sequence[Sequence[Tensor]] = (),
     ) -> Any:
-        """``inputs`` hold a `WorkingCache`, or none. A ``clock`` comes with its ``padding``."""
+        """``inputs`` hold a `WorkingCache`, or none. A ``clock`` comes with its ``padding``.
+
+        ``stores`` take each layer's K and V of a first prompt, in place of the cache.
+        """
         cache = inputs.get(self.cache_name)
         batch, tokens = sizes_of(inputs)
         arguments, length = Arguments(batch, tokens), tokens + (cache.length if cache else 0)
@@ -155,11 +159,14 @@ class Decoder:
                     result = self.compiler.call(name, layer, *real, view, is_dry)
             if is_dry:
                 return self._unchanged(args[0])
-            if cache:
+            if stores and isinstance(view, EmptyView):
+                for store, x in zip(stores[index], view.new, strict=True):
+                    store.copy_(x)
+            elif cache:
                 cache.commit(index, view)
             return result
 
-        with self._stepping(cache, (batch, tokens), clock, call, find_padding):
+        with self._stepping(None if stores else cache, (batch, tokens), clock, call, find_padding):
             return self.forward(**inputs)
 
     @contextlib.contextmanager

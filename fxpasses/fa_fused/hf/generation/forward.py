@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import torch
 from fa_fused.hf.generation.cuda_graphs import State, StepGraphs
 from fa_fused.hf.generation.decode_steps import DecodeSteps, Tail
 from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder, has_users_hooks, sizes_of
+from fa_fused.hf.generation.fingerprint import fingerprint
 from fa_fused.hf.generation.probe import UnsupportedError
+from fa_fused.hf.generation.prompts import ShortPrompts
 from fa_fused.hf.generation.working_cache import WorkingCache
 from fa_kernels.runtime.log import warn_once
 
@@ -24,11 +27,13 @@ class Call:
     prompt_length: int  # with what the cache held
     why_no_graph: str | None
     steps: DecodeSteps | None = None
+    frozen: Hashable = None  # the model's fingerprint, once a graph has needed it
 
 
 class Forward:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._graphs = decoder, StepGraphs()
+        self._prompts = ShortPrompts(decoder)
         self.calls: dict[int, Call] = {}  # by the id of their cache
         self.why_eager: str | None = None  # of the last pass
 
@@ -94,6 +99,9 @@ class Forward:
         if is_decode and not call.why_no_graph:
             return self._replayed(inputs, cache, call)
         call.steps = None
+        is_short = not (cache.length or call.why_no_graph) and self._prompts.takes(inputs)
+        if is_short and not self.why_no_graph_for(inputs):
+            return self._prompts.step(inputs, cache, self._frozen(call))
         return self._decoder.step(inputs)
 
     def _replayed(self, inputs: dict[str, Any], cache: WorkingCache, call: Call) -> Any:
@@ -138,8 +146,14 @@ class Forward:
     def new_steps(
         self, call: Call, cache: WorkingCache, mask: Any, state: State, tail: Tail | None = None
     ) -> DecodeSteps:
-        call.steps = DecodeSteps(self._decoder, self._graphs, cache, mask, state, tail)
+        frozen = self._frozen(call)
+        call.steps = DecodeSteps(self._decoder, self._graphs, frozen, cache, mask, state, tail)
         return call.steps
+
+    def _frozen(self, call: Call) -> Hashable:
+        if call.frozen is None and self._decoder.model.device.type == "cuda":
+            call.frozen = fingerprint(self._decoder.model)
+        return call.frozen
 
 
 def with_origin(output: Any, cache: WorkingCache) -> Any:

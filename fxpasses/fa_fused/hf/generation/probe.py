@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fa_fused.common import torch_private
 from fa_fused.common.report import first_line
 from fa_fused.hf.generation.buffers import DYNAMIC_LAYERS, KVLayout
-from fa_fused.hf.generation.masks import deferring_masks, padding_of, recipe_in
+from fa_fused.hf.generation.masks import MaskRecipe, deferring_masks, padding_of, recipe_in
 from fa_fused.hf.generation.views import Place
 
 _TOKENS, _SPARE_SLOTS = 8, 24
@@ -30,6 +30,7 @@ class Structure(NamedTuple):
     layouts: list[KVLayout]
     tuple_length: int  # of a layer's result, or 0 for a bare tensor
     output_type: Any  # None if a step gives more than logits and the cache
+    is_causal: bool = False  # no token of a prompt sees a later one
 
 
 def decoder_layers(model: Any) -> dict[str, nn.Module]:
@@ -103,6 +104,7 @@ def probe(
 ) -> Structure:
     config = model.config.get_text_config(decoder=True)
     layouts: list[KVLayout] = []
+    masks: set[MaskRecipe] = set()
     cache, results = DynamicCache(config=config), []
     if others := {type(x).__name__ for x in cache.layers if type(x) not in DYNAMIC_LAYERS}:
         raise UnsupportedError(f"its cache holds a {min(others)}")
@@ -110,8 +112,9 @@ def probe(
     def call(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (args and isinstance(args[0], Tensor) and args[0].shape[:2] == (1, _TOKENS)):
             raise UnsupportedError("its layers do not take [batch, tokens, ...] first")
-        if not any(map(recipe_in, (*args, *kwargs.values()))):
+        if not (recipes := [*filter(None, map(recipe_in, (*args, *kwargs.values())))]):
             raise UnsupportedError("it makes its attention mask in a way of its own")
+        masks.update(recipes)
         layer, recorder = layers[index], _Recorder(cache)
         results.append(_run(layer, args, kwargs, recorder, _TOKENS))
         if [update[0] for update in recorder.updates] != [index] or index != len(layouts):
@@ -144,7 +147,13 @@ def probe(
         raise UnsupportedError("its layers do not each keep keys and values of their own")
     is_plain = set(output) == {"logits", cache_name}
     tuple_length = len(results[0]) if isinstance(results[0], tuple) else 0
-    return Structure(layouts, tuple_length, type(output) if is_plain else None)
+    is_causal = not any(map(_shows_later_tokens, masks))
+    return Structure(layouts, tuple_length, type(output) if is_plain else None, is_causal)
+
+
+def _shows_later_tokens(recipe: MaskRecipe) -> bool:
+    mask = recipe.build(1, _TOKENS, _TOKENS, Place())
+    return bool((mask if mask.dtype == torch.bool else mask == 0).triu(1).any())
 
 
 def replaced(

@@ -56,8 +56,14 @@ def min_length(processor: Any) -> int:
 
 
 def chosen_tokens(scores: Tensor, samples: bool) -> Tensor:
-    """``[batch, 1]``, by the same calls as in transformers, so that a seed gives the same."""
-    return torch.multinomial(scores.softmax(-1), 1) if samples else scores.argmax(-1, True)
+    """``[batch, 1]``. A draw is by the same calls as in transformers, so a seed gives the same."""
+    if samples:
+        return torch.multinomial(scores.softmax(-1), 1)
+    # argmax would leave a whole row to one block. Both stages take the first of equal scores.
+    parts = scores.unflatten(1, (math.gcd(scores.shape[1], 128), -1))
+    highest, places = parts.max(2)
+    best = highest.argmax(1, True)
+    return places.gather(1, best).add_(best, alpha=parts.shape[2])
 
 
 class Sampler:
