@@ -11,7 +11,7 @@ from torch import Tensor
 from fa_fused.hf.generation.buffers import rounded_up
 from fa_fused.hf.generation.cuda_graphs import State, StepGraph, StepGraphs
 from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder
-from fa_fused.hf.generation.masks import Padding, padding_of
+from fa_fused.hf.generation.masks import Padding
 from fa_fused.hf.generation.working_cache import Clock, WorkingCache
 
 NO_GPU = "the model is not on a CUDA GPU"
@@ -28,7 +28,7 @@ class Tail(Protocol):
 class DecodeSteps:
     """``state`` holds the next step's ``tokens`` and ``positions``, and what the tail needs.
 
-    ``frozen`` is the model's fingerprint. ``mask`` covers at least the tokens in the cache.
+    ``frozen`` is the model's fingerprint. ``padding`` covers at least the tokens in the cache.
     Without a ``tail``, a step gives its logits.
     """
 
@@ -38,16 +38,14 @@ class DecodeSteps:
         graphs: StepGraphs,
         frozen: Hashable,
         cache: WorkingCache,
-        mask: Tensor | None,
+        padding: Padding,
+        has_mask: bool,
         state: State,
         tail: Tail | None = None,
     ) -> None:
         self._decoder, self._graphs, self._cache, self._tail = decoder, graphs, cache, tail
         self._device, self._frozen = decoder.model.device, frozen
-        batch = len(state["tokens"])
-        length = cache.length if mask is None else mask.shape[1]
-        self._padding = padding_of(mask, batch, length, self._device)
-        self._has_mask = mask is not None
+        self._padding, self._has_mask = padding, has_mask
         self._graph = StepGraph(state, problem=NO_GPU)
         self.room = 0  # steps until the buffers move, and with them the graph
 

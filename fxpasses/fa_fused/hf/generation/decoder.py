@@ -233,5 +233,5 @@ def sizes_of(inputs: dict[str, Any]) -> tuple[int, int]:
 
 def has_users_hooks(module: nn.Module) -> bool:
     """transformers leaves hooks of its own behind, which are idle unless outputs are asked for."""
-    names = (getattr(hook, "__name__", "") for hook in torch_private.hooks_of(module))
-    return any(name != "output_capturing_hook" for name in names)
+    hooks = torch_private.hooks_of(module)
+    return bool(hooks) and any(getattr(x, "__name__", "") != "output_capturing_hook" for x in hooks)

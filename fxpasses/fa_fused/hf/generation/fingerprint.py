@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -18,19 +18,34 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buff
 # transformers keeps these on the model. They do not reach a forward pass, and may vary by call.
 _OF_GENERATE = {"forward", "generate", "generation_config", "_previous_max_cache_length"}
 
-Seen = dict[int, Any]  # by the id of an object, as all layers share one config
+# Gives what a value is by itself, and the values that it holds.
+Reader = Callable[[Any], tuple[Hashable, Collection[Any]]]
 
 
 def fingerprint(model: Any) -> Hashable:
-    """It holds addresses and no tensor, so it keeps no old weights alive."""
-    seen: Seen = {}
+    """It holds addresses and no tensor, so it keeps no old weights alive.
 
-    def of(module: nn.Module) -> Hashable:
+    Each ``generate()`` waits for this, so it is one flat loop.
+    """
+    found: list[Any] = [autocast_dtype(model)]
+    for module in model.modules():
         left_out = _BOOKKEEPING | _OF_GENERATE if module is model else _BOOKKEEPING
-        attributes = [x for name, x in vars(module).items() if name not in left_out]
-        return type(module).forward, _of_items(attributes, seen)
-
-    return *map(of, model.modules()), autocast_dtype(model)
+        found.append(type(module).forward)
+        found += [x for name, x in vars(module).items() if name not in left_out]
+    readers: dict[type, Reader | None] = {}
+    places: dict[int, int] = {}  # all layers share one config, and a value may hold itself
+    for index, x in enumerate(found):  # it grows
+        if (kind := type(x)) not in readers:
+            readers[kind] = _reader(kind)
+        if (read := readers[kind]) is None:
+            continue
+        own, held = read(x)
+        if held and (first := places.setdefault(id(x), index)) != index:
+            found[index] = "as at", first
+        else:
+            found[index] = own, len(held)
+            found += held
+    return tuple(found)
 
 
 def autocast_dtype(model: Any) -> torch.dtype | None:
@@ -39,30 +54,19 @@ def autocast_dtype(model: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
-@functools.cache
-def _reader(kind: Any) -> Callable[[Any, Seen], Any] | None:
+def _reader(kind: Any) -> Reader | None:
     """None for a value that stands for itself."""
     if issubclass(kind, (*_PLAIN, *_CODE)):
         return None
     if issubclass(kind, Tensor) and not hasattr(kind, "__tensor_flatten__"):
-        return lambda x, _: (kind, x.data_ptr(), x.shape, x.stride(), x.dtype)
+        return lambda x: ((kind, x.data_ptr(), x.shape, x.stride(), x.dtype), ())
     if issubclass(kind, nn.Module):
-        return lambda *_: kind
+        return lambda _: (kind, ())
     if issubclass(kind, dict):
-        return lambda x, seen: (tuple(x), _of_items(x.values(), seen)) if x else ()
+        return lambda x: (tuple(x), x.values())
     if issubclass(kind, types.MethodType | functools.partial):
-        return lambda x, seen: _of_items([getattr(x, name, None) for name in _OF_CALLABLES], seen)
-    return _of_items if issubclass(kind, list | tuple | set | frozenset) else _of_object
-
-
-def _of_items(items: Any, seen: Seen) -> Hashable:
-    reader: Any = _reader  # mypy takes a type for unhashable
-    return tuple([x if (read := reader(type(x))) is None else read(x, seen) for x in items])
-
-
-def _of_object(value: Any, seen: Seen) -> Any:
-    """Such as a config, or one of torchao's weights with its tensors and its recipe."""
-    if id(value) not in seen:
-        seen[id(value)] = None  # for an object that holds itself
-        seen[id(value)] = type(value), _of_items(getattr(value, "__dict__", {}).values(), seen)
-    return seen[id(value)]
+        return lambda x: (kind, [getattr(x, name, None) for name in _OF_CALLABLES])
+    if issubclass(kind, list | tuple | set | frozenset):
+        return lambda x: (kind, x)
+    # Such as a config, or one of torchao's weights with its tensors and its recipe.
+    return lambda x: (kind, getattr(x, "__dict__", {}).values())

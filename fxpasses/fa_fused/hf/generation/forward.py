@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from fa_fused.hf.generation.cuda_graphs import State, StepGraphs
 from fa_fused.hf.generation.decode_steps import DecodeSteps, Tail
 from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder, has_users_hooks, sizes_of
 from fa_fused.hf.generation.fingerprint import fingerprint
+from fa_fused.hf.generation.masks import padding_of
 from fa_fused.hf.generation.probe import UnsupportedError
 from fa_fused.hf.generation.prompts import ShortPrompts
 from fa_fused.hf.generation.working_cache import WorkingCache
@@ -110,7 +111,8 @@ class Forward:
         if (positions := inputs.get("position_ids")) is not None:
             state["positions"] = positions.expand_as(state["tokens"])
         own = {} if call.steps else {name: x.clone() for name, x in state.items()}
-        steps = call.steps or self.new_steps(call, cache, inputs.get("attention_mask"), own)
+        mask, batch = inputs.get("attention_mask"), len(state["tokens"])
+        steps = call.steps or self.step_maker(call, cache, mask, batch)(own)
         steps.make_room()
         for name, x in state.items():
             steps.state[name].copy_(x)
@@ -143,12 +145,19 @@ class Forward:
         ]
         return f"the steps take {min(others)}" if others else None
 
-    def new_steps(
-        self, call: Call, cache: WorkingCache, mask: Any, state: State, tail: Tail | None = None
-    ) -> DecodeSteps:
-        frozen = self._frozen(call)
-        call.steps = DecodeSteps(self._decoder, self._graphs, frozen, cache, mask, state, tail)
-        return call.steps
+    def step_maker(
+        self, call: Call, cache: WorkingCache, mask: Any, batch: int
+    ) -> Callable[..., DecodeSteps]:
+        """Reading the mask waits for the GPU, so our loop does this ahead of the prompt."""
+        length = 0 if mask is None else mask.shape[1]
+        padding = padding_of(mask, batch, length, self._decoder.model.device)
+
+        def make(state: State, tail: Tail | None = None) -> DecodeSteps:
+            shared = self._decoder, self._graphs, self._frozen(call)
+            call.steps = DecodeSteps(*shared, cache, padding, mask is not None, state, tail)
+            return call.steps
+
+        return make
 
     def _frozen(self, call: Call) -> Hashable:
         if call.frozen is None and self._decoder.model.device.type == "cuda":

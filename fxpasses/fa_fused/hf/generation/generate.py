@@ -151,8 +151,8 @@ class Generate:
     def _our_loop(self, request: Request, call: Call, model_kwargs: dict[str, Any]) -> Any:
         name = self._decoder.cache_name
         cache, mask = model_kwargs[name], model_kwargs.get("attention_mask")
+        new_steps = self._forward.step_maker(call, cache, mask, len(request.prompt))
         logits = self._model._prefill(request.prompt, request.config, model_kwargs).logits
-        new_steps = functools.partial(self._forward.new_steps, call, cache, mask)
         fields = Loop(request, cache).run(logits, model_kwargs["position_ids"], new_steps)
         if not request.config.return_dict_in_generate:
             return fields["sequences"]

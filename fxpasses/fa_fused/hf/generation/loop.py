@@ -97,6 +97,8 @@ class Loop:
             state = sampler.state_after(sequences, logits.shape[1], end_tokens(ends), pad)
             state["positions"] = positions[:, -1:].expand(len(prompt), 1) + 1
             steps = make_steps(state, sampler)
+            if self._cache.room:  # finds the graph while the GPU is still at the prompt
+                steps.make_room()
             if sequences.shape[1] < request.least_length or not state["is_finished"].all():
                 self._decode(steps, sequences.shape[1])
         if request.streamer is not None:

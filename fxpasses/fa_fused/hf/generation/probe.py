@@ -34,12 +34,10 @@ class Structure(NamedTuple):
 
 
 def decoder_layers(model: Any) -> dict[str, nn.Module]:
-    inside = set(model.get_decoder().modules())
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, GradientCheckpointingLayer) and module in inside
-    }
+    decoder = model.get_decoder()
+    prefix = next((name for name, module in model.named_modules() if module is decoder), None)
+    inside = () if prefix is None else decoder.named_modules(prefix=prefix)
+    return {name: x for name, x in inside if isinstance(x, GradientCheckpointingLayer)}
 
 
 @contextlib.contextmanager

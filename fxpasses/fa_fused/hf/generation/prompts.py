@@ -104,7 +104,7 @@ class ShortPrompts:
         """Returns the last real token's logits, and then K and V of each layer."""
         tokens, starts = state["tokens"], state["starts"]
         mask = torch.arange(tokens.shape[1], device=tokens.device) >= starts[:, None]
-        inputs = self._decoder.step_inputs(tokens, state["positions"], mask.long(), cache)
+        inputs = self._decoder.step_inputs(tokens, state["positions"], mask, cache)
         stores = stage.stores(*tokens.shape)
         output = self._decoder.step(
             inputs | {"logits_to_keep": state["last"]}, padding=Padding(starts, None), stores=stores

@@ -118,10 +118,10 @@ class Sampler:
             state["seen"].scatter_(1, tokens, tokens)
         row = torch.cat([tokens, is_finished.all(0, True)])
         state["ring"].index_copy_(0, state["length"] % RING_STEPS, row.T)
-        state["host ring"].copy_(state["ring"], non_blocking=True)
         state["tokens"].copy_(tokens)
         state["positions"].add_(1)
         state["length"].add_(1)
+        state["host ring"].copy_(state["ring"], non_blocking=True)  # last, as what follows waits
         return logits, scores
 
 
