@@ -143,7 +143,7 @@ def test_a_step_is_one_graph_launch(samples):
         )
 
     cache = fa_fused.hf.FP8Cache(model.config, 64)
-    _, short, long = map(runtime_calls, (10, 10, 30))
+    *_, short, long = map(runtime_calls, (10, 10, 10, 30))  # the second call captures the prompt
     # torch's replay sets the seed and the offset of a graph that draws random numbers.
     assert [b - a for a, b in zip(short, long, strict=True)] == [20, 60 if samples else 20, 0]
 

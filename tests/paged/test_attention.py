@@ -7,8 +7,12 @@ import torch
 
 import fa_fused
 from fa_kernels.attention import schedule
+from fa_kernels.attention.cuda.schedule import decode_schedule
+from fa_kernels.attention.paged_op import describe_paged
+from fa_kernels.attention.spec import PagedInputs
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
+from fa_kernels.runtime.target import target_of
 from support import numerics, paging
 from support.compiling import DEVICE
 from support.paging import E4M3, paged, running_count
@@ -206,6 +210,23 @@ class TestKnownAnswers:
 
 @pytest.mark.gpu
 class TestOnGpu:
+    @pytest.mark.parametrize("scheme", [None, "token", "group group_size=16"])
+    @pytest.mark.parametrize("longest", [50, 9000])
+    @pytest.mark.parametrize("batch", [3, 16, 33, 100, 257, 700])
+    def test_a_long_sequence_takes_more_splits(self, batch, longest, scheme):
+        lengths = torch.randint(30, 50, (batch,))
+        lengths[[0, batch // 2, -1]] = torch.tensor([0, longest, min(longest, 40 + batch)])
+        q, sequences = random_case(lengths.tolist(), [1] * batch, 20, 4)
+        cache, sinks = paged(sequences, width=1 << 15), torch.linspace(-1, 4, 20, device=DEVICE)
+        spec = describe_paged(PagedInputs(q, *cache), target_of(q.device))
+        assert decode_schedule(spec).by_length
+        out = paging.run("cuda", q, *cache, sinks=sinks, quant=scheme)
+        if scheme:
+            out = out[0].float().view(*out[1].shape, -1) * out[1][..., None]
+        expected = paging.exact(q, sequences, [1] * batch, sinks=sinks).flatten(1)
+        differences = (out.reshape(batch, -1).cpu() - expected).norm(dim=1)
+        assert (differences <= numerics.FP8_ATTENTION * expected.norm(dim=1)).all()
+
     @ROUTES
     @pytest.mark.parametrize("tokens", [1, 70])
     def test_sums_stay_exact_in_one_split_of_128k_keys(self, backend, dtype, tokens, monkeypatch):

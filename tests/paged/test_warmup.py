@@ -69,7 +69,7 @@ def attend(batch, tokens, width, dtype=E4M3, heads=32, output_quant=None, **opti
         edges = tokens and tables.new_empty(batch + 1)
     inputs = PagedInputs(q, cache, cache, tables, tables[:, 0], edges)
     route = {"backend": "cuda", "query_dtype": dtype, "by_size": "backend" not in options} | options
-    paged_op._attend(*inputs, output_quant=output_quant, **route)
+    paged_op.attend_paged(*inputs, output_quant=output_quant, **route)
 
 
 @pytest.mark.parametrize(

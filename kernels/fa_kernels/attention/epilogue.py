@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 
 import torch
 
+from fa_kernels.attention.schedule import piece_count
 from fa_kernels.attention.spec import (
     AttentionSpec,
     DenseInputs,
@@ -35,7 +36,8 @@ class Destination:
     """Where an attention kernel writes: to ``partials`` if there are any, or else to ``outputs``.
 
     ``groups`` are the quant groups that the kernel can finish, and ``quant`` is what it then has
-    to apply. ``order`` is the memory order in which the kernel prefers to write for a second pass.
+    to apply. With one split and ``by_length``, only the tokens that get more go to ``partials``.
+    ``order`` is the memory order in which the kernel prefers to write for a second pass.
     """
 
     def __init__(
@@ -45,10 +47,11 @@ class Destination:
         inputs: DenseInputs | PagedInputs,
         groups: Container[int],
         splits: int = 1,
+        by_length: bool = False,
         order: Sequence[int] = (),
     ) -> None:
         self._plan, self._spec, self._out_scale = plan, spec, inputs.out_scale
-        self.quant = _within_head(spec, groups)
+        self.quant, self._splits = _within_head(spec, groups), splits
         self._fused = _within_merge(spec, splits) if splits > 1 else self.quant
         self.outputs = self._final = _final_outputs(plan, spec, inputs)
         if spec.epilogue.quant and not self._fused:
@@ -56,9 +59,13 @@ class Destination:
             out = plan.empty(self._final.out.shape, spec.dtype, order)
             self.outputs = self._final._replace(out=out)
         self.partials = None
-        if splits > 1:
-            shapes = [(spec.tokens, spec.heads, splits, n) for n in (padded_dim(spec.value_dim), 2)]
-            self.partials = Partials(*(plan.empty(shape, torch.float32) for shape in shapes))
+        if splits > 1 or by_length:
+            slots = spec.heads * piece_count(spec.tokens, splits, by_length)
+            self.partials = Partials(
+                plan.empty((slots, padded_dim(spec.value_dim)), torch.float32),
+                plan.empty((slots, 2), torch.float32),
+                plan.empty((spec.tokens, 2), torch.int32) if by_length else None,
+            )
 
     def finish(self, quant_backend: str | None = None) -> Outputs:
         """Call this after adding the attention kernel. Returns the call's outputs."""
@@ -66,7 +73,8 @@ class Destination:
         if self.partials:
             from fa_kernels.attention.triton.merge import merge
 
-            merge(plan, self._spec, self.partials, self.outputs, self._fused, self._out_scale)
+            to = self.outputs, self._fused, self._out_scale
+            merge(plan, self._spec, self.partials, self._splits, *to)
         if scheme and not self._fused:
             x, codes = (
                 out.transpose(1, 2) if len(out.shape) == 4 else out.view(*self._rows)
@@ -83,9 +91,11 @@ class Destination:
 
 def _final_outputs(plan: Plan, spec: AttentionSpec, inputs: DenseInputs | PagedInputs) -> Outputs:
     outputs = empty_outputs(plan.empty, inputs.q, spec.value_dim, spec.epilogue)
-    return (
-        outputs if inputs.out is None else outputs._replace(out=plan.use(inputs.out, outputs.out))
-    )
+    if inputs.out is not None:
+        outputs = outputs._replace(out=plan.use(inputs.out, outputs.out))
+    if isinstance(inputs, PagedInputs) and inputs.out_scales is not None:
+        outputs = outputs._replace(scales=plan.use(inputs.out_scales, outputs.scales))
+    return outputs
 
 
 def _within_head(spec: AttentionSpec, groups: Container[int]) -> QuantScheme | None:

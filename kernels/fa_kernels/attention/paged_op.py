@@ -107,7 +107,8 @@ def _plan(plan: Plan, *buffers: Buffer | None, **options: Any) -> tuple[Buffer, 
     return plan_attention(plan, route, inputs, options.get("emulate"))[:2]
 
 
-def _attend(*tensors: Any, strict: bool = False, **options: Any) -> tuple[Tensor, ...]:
+def attend_paged(*tensors: Any, strict: bool = False, **options: Any) -> tuple[Tensor, ...]:
+    """Takes `PagedInputs`, unchecked. Returns the output and its scales."""
     if dry_run.current.get() is None:
         return execute(_plan, *tensors, strict=strict, **options)
     inputs = PagedInputs(*tensors)
@@ -126,7 +127,7 @@ def _shapes(*tensors: Any, output_quant: str | None = None, **_: Any) -> tuple[T
 
 PAGED_ATTENTION = define(
     f"paged_attention({_TENSORS}, *, {_OPTIONS}, str layer='') -> Tensor",
-    lambda *tensors, layer="", **options: _attend(*tensors, **options)[0],
+    lambda *tensors, layer="", **options: attend_paged(*tensors, **options)[0],
     lambda *tensors, **_: _shapes(*tensors)[0],
 )
 # What the passes turn it into, once they have picked a route.
@@ -134,7 +135,7 @@ ROUTED_PAGED_ATTENTION = define(
     f"routed_paged_attention({_TENSORS}, Tensor? out_scale, *, {_OPTIONS}, ScalarType query_dtype,"
     " str? output_quant=None, str? emulate=None, bool strict=False, bool by_size=False)"
     " -> (Tensor, Tensor)",
-    _attend,
+    attend_paged,
     _shapes,
     only_in_graphs=True,
 )

@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
 
     tiling: Tiling
     splits: int = 1
+    by_length: bool = False  # for CUDA paged decode: a long sequence may take others' splits
     # For CUDA paged prefill: whether its work is sorted first, and how many key tiles are gathered.
     sorts: bool = False
     gathered_tiles: int = 0
@@ -98,12 +99,19 @@ def has_short_queries(spec: AttentionSpec) -> bool:
     return spec.tokens * spec.group <= SHORT_QUERY_ROWS * spec.batch
 
 
-def split_count(spec: AttentionSpec, filling: int, programs: int, keys: int) -> int:
+def split_count(
+    spec: AttentionSpec, filling: int, programs: int, keys: int, by_length: bool = False
+) -> int:
     """``filling`` splits of each of ``programs`` would fill the GPU."""
     # One long sequence among short ones must not be left to a single program.
     balancing = min(keys // _MOST_SPLIT_KEYS, 16 * spec.gpu.multiprocessors // programs)
     filling = min(filling, keys // LEAST_SPLIT_KEYS)
-    return min(max(filling, balancing if spec.is_paged else 1, 1), _MOST_SPLITS)
+    return min(max(filling, balancing if spec.is_paged and not by_length else 1, 1), _MOST_SPLITS)
+
+
+def piece_count(tokens: int, splits: int, by_length: bool) -> int:
+    """The splits of all tokens together. Sharing by length needs some beyond one each."""
+    return tokens + ceil_div(tokens, 2) if by_length and splits == 1 else tokens * splits
 
 
 def _tile_rows(spec: AttentionSpec, rows: int) -> int:

@@ -210,6 +210,7 @@ class PagedInputs(NamedTuple):
     sinks: Operand = None  # [heads]
     out_scale: Operand = None
     out: Operand = None
+    out_scales: Operand = None  # the caller's own place for dynamic scales
 
 
 class Outputs(NamedTuple):
@@ -221,8 +222,9 @@ class Outputs(NamedTuple):
 class Partials(NamedTuple):
     """What the splits of a decode kernel leave for `merge`."""
 
-    sums: Operand  # [tokens, heads, splits, padded value_dim]
-    stats: Operand  # [tokens, heads, splits, 2]
+    sums: Operand  # [heads * pieces, padded value_dim], in the order of token, head and split
+    stats: Operand  # [heads * pieces, 2]
+    spans: Operand = None  # [tokens, 2]: the first piece and the count, where those vary
 
 
 def mask_kind_of(dtype: torch.dtype, varies_by_row: bool) -> MaskKind:

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from fa_kernels.attention.backend import Backend, beyond_gpu_kernels
-from fa_kernels.attention.cuda.schedule import decode_schedule, decode_schedules, prefill_schedule
+from fa_kernels.attention.cuda.schedule import (
+    MOST_WARP_KEYS,
+    decode_schedule,
+    decode_schedules,
+    prefill_schedule,
+)
 from fa_kernels.attention.numerics import has_half_scores
 from fa_kernels.attention.profit import Overheads, unprofitable_8_bits
 from fa_kernels.attention.schedule import CUDA_ROWS, Schedule, Tiling, has_short_queries
@@ -62,7 +67,10 @@ class CudaBackend(Backend):
 
     def warm_ups(self, largest: AttentionSpec) -> Iterator[tuple[AttentionSpec, Schedule | None]]:
         if not largest.is_ragged:
-            yield from super().warm_ups(largest)
+            for small, schedule in super().warm_ups(largest):
+                yield small, schedule
+                if schedule and largest.window > MOST_WARP_KEYS:
+                    yield small, schedule._replace(by_length=True)
             return
         most = self.largest_schedule(largest)
         for tokens in (1, 2):  # a per-tensor scale over one token takes another kernel

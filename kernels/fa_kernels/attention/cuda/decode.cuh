@@ -19,6 +19,7 @@
 // those of quant/cuda/steps.cuh.
 #pragma once
 
+#include "attention/cuda/shares.cuh"
 #include "quant/cuda/steps.cuh"
 
 constexpr int CENTRES = 3;  // as in kv_cache/fp8_cache.py
@@ -155,11 +156,11 @@ struct Joined {
 };
 
 // One warp adds up a row, and stores it as a partial sum or as the finished output.
-INLINE void finish_row(const Params& p, const Joined& joined, int row, int head, i64 token_head,
-                       int split) {
-  constexpr int N = DIM / 32;
+INLINE void finish_row(const Params& p, const Joined& joined, int row, int head,
+                       const Share& share) {
+  constexpr int N = DIM / 32, HEADS = KV_HEADS * GROUP;
   const int channel = threadIdx.x % 32 * N;
-  const float sink = split ? -INFINITY : by_head(p, SINK, head, -INFINITY) * LOG2E;
+  const float sink = share.split ? -INFINITY : by_head(p, SINK, head, -INFINITY) * LOG2E;
   const float v_scale = by_head(p, V_SCALE, head / GROUP, 1.0f);
   float top = sink;
   UNROLL
@@ -175,8 +176,8 @@ INLINE void finish_row(const Params& p, const Joined& joined, int row, int head,
     UNROLL
     for (int i = 0; i < N; i++) sum.at[i] += weight * v_scale * part.at[i];
   }
-  if (p.partial_sums) {
-    const i64 slot = token_head * p.splits + split;
+  if (p.splits > 1 || share.splits > 1) {
+    const i64 slot = i64(share.first_piece) * HEADS + head * share.splits + share.split;
     *(Vector<float, N>*)(p.partial_sums + slot * DIM + channel) = sum;
     if (channel == 0) ((float2*)p.partial_stats)[slot] = {top, total};
     return;
@@ -184,7 +185,7 @@ INLINE void finish_row(const Params& p, const Joined& joined, int row, int head,
   const float inverse = 1.0f / total;
   UNROLL
   for (float& x : sum.at) x = total == 0.0f ? 0.0f : saturated<Model>(x * inverse);
-  const i64 offset = token_head * DIM + channel;
+  const i64 offset = (i64(share.sequence) * HEADS + head) * DIM + channel;
   if constexpr (QUANT) {
     const float scale =
         quantize_output<QUANT_GROUP / N>(sum.at, QUANT_STATIC ? *p.static_scale : 0.0f);
@@ -197,18 +198,24 @@ INLINE void decode(const Params& p) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first_row = blockIdx.x % ROW_TILES * ROWS;
   const int kv_head = blockIdx.x / ROW_TILES % KV_HEADS;
-  const int split = blockIdx.x / (ROW_TILES * KV_HEADS) % p.splits;
-  const int sequence = blockIdx.x / (ROW_TILES * KV_HEADS) / p.splits;
+  const int piece = blockIdx.x / (ROW_TILES * KV_HEADS);
 
   wait_for_earlier_kernels();
+  const bool by_length = !FP8_CACHE && p.spans;
+  const Share share = by_length ? share_by_length(p, piece) : even_share(p, piece);
+  const int sequence = share.sequence, split = share.split, splits = share.splits;
+  if (by_length && sequence >= p.batch) return;
+  if (by_length && split + kv_head + first_row + threadIdx.x == 0) {
+    p.spans[sequence] = {share.first_piece, splits};
+  }
   const Centres centres(p, sequence, kv_head);
 
   // This block's keys, in whole steps from the chunk that holds the first live one.
   constexpr int STEP = 16 * CHUNKS, ROUND = STEP * WARPS;
   const auto [first, length] = live_keys(p, sequence);
   const int steps = (length - (first & ~15) + STEP - 1) / STEP;
-  const int start = (first & ~15) + steps * split / p.splits * STEP;
-  const int end = min((first & ~15) + steps * (split + 1) / p.splits * STEP, length);
+  const int start = (first & ~15) + steps * split / splits * STEP;
+  const int end = min((first & ~15) + steps * (split + 1) / splits * STEP, length);
   const int2 own = {first, end};
 
   Lookup ahead[CHUNKS];
@@ -377,7 +384,6 @@ INLINE void decode(const Params& p) {
   }
   __syncthreads();
   for (int row = warp; row < min(ROWS, GROUP - first_row); row += WARPS) {
-    const int head = kv_head * GROUP + first_row + row;
-    finish_row(p, joined, row, head, i64(sequence) * (KV_HEADS * GROUP) + head, split);
+    finish_row(p, joined, row, kv_head * GROUP + first_row + row, share);
   }
 }

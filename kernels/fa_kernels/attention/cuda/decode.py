@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from fa_kernels.attention.epilogue import Destination
-from fa_kernels.attention.schedule import Schedule, prefill_tiling, row_tiles
+from fa_kernels.attention.schedule import Schedule, piece_count, prefill_tiling
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
 from fa_kernels.attention.triton.mask_summary import summary_strides
-from fa_kernels.common.layout import as_float32, broadcast_strides, vectorizable
+from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, vectorizable
 from fa_kernels.quant.cuda.steps import quant_constants
 from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.nvrtc import Constants
@@ -16,6 +17,7 @@ from fa_kernels.runtime.plan import Plan
 
 QUANT_GROUPS = (0, 8, 16, 32, 64, 128, 256)  # that the kernel can finish; 0 is a static scale
 _PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
+_MOST_PREFETCHED_BYTES = 2 << 20  # of K. Its empty part is read too.
 
 
 def launch_decode(
@@ -42,17 +44,21 @@ def launch_decode(
         "FP8_QUERY": spec.quantizes_query,
         "SOFTCAP": spec.softcap is not None,
     }
-    sums, stats = to.partials or (None, None)
+    sums, stats, spans = to.partials or (None, None, None)
+    pieces = piece_count(spec.batch, splits, schedule.by_length)
     launch(
         plan,
         source,
         constants,
-        row_tiles(spec, tiling.rows) * spec.kv_heads * splits,
+        ceil_div(spec.group, tiling.rows) * spec.kv_heads * pieces,
         32 * tiling.warps,
         tiling.warps * min(spec.group, tiling.rows) * (spec.head_dim + _PADDING_FLOATS) * 4,
         partial_sums=sums,
         partial_stats=stats,
+        spans=spans,
+        batch=spec.batch,
         splits=splits,
+        pieces=pieces,
         **params,
     )
     return to.finish()
@@ -64,6 +70,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Sched
         x if x.is_contiguous() and not x.misalignment else plan.copy(x) for x in inputs[1:5]
     )
     to = Destination(plan, spec, inputs, QUANT_GROUPS, schedule.splits)
+    is_small = math.prod(k.shape) <= _MOST_PREFETCHED_BYTES
     return launch_decode(
         plan,
         "attention/cuda/fp8_cache_decode.cu",
@@ -90,6 +97,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Sched
         key_mask_stride=broadcast_strides(inputs.key_mask, 2)[0],
         kv_len=k.shape[2],
         end=1 if spec.mask.causal else k.shape[2],
+        prefetched_keys=math.prod(k.shape[:3]) if is_small else 0,
         scale=spec.scale,
         softcap=0.0,
     )

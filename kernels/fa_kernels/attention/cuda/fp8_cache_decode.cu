@@ -13,12 +13,13 @@ struct Params {
   const int* summary;  // of a mask, in the format of reference/mask.py
   const u8* key_mask;
   const float* static_scale;
-  float* partial_sums;  // null if there is one split
+  float* partial_sums;
   float* partial_stats;
+  int2* spans;  // null unless blocks are shared out by length
   Out* out;
   float* out_scales;
   i64 q_strides[2], centre_strides[3], bounds_strides[2], summary_stride, key_mask_stride;
-  int kv_len, end, splits;
+  int kv_len, end, batch, splits, pieces, prefetched_keys;
   float scale, softcap;
 };
 
@@ -77,7 +78,18 @@ INLINE float by_head(const Params&, ByHead, int, float absent) { return absent; 
 constexpr bool FP8_CACHE = true;
 #include "attention/cuda/decode.cuh"
 
+// A small cache is on its way to L2 while the kernels before this one end.
+INLINE void prefetch_cache(const Params& p) {
+  const int first = 32 * (blockIdx.x * blockDim.x + threadIdx.x);
+  const int step = 32 * gridDim.x * blockDim.x;
+  for (int at = first; at < p.prefetched_keys * DIM; at += step) {
+    prefetch(p.k + at), prefetch(p.v + at);
+    if (at < 2 * p.prefetched_keys) prefetch(p.k_scales + at / 2), prefetch(p.v_scales + at / 2);
+  }
+}
+
 extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void fp8_cache_decode_kernel(
     const __grid_constant__ Params p) {
+  prefetch_cache(p);
   decode(p);
 }

@@ -26,7 +26,7 @@ _SLOT_HEADER_BYTES = 128  # of a gathered tile, as in paged_items.cuh
 def attend(plan: Plan, spec: AttentionSpec, inputs: PagedInputs, schedule: Schedule) -> Outputs:
     if spec.is_ragged:
         return _prefill(plan, spec, inputs, schedule)
-    to = Destination(plan, spec, inputs, decode.QUANT_GROUPS, schedule.splits)
+    to = Destination(plan, spec, inputs, decode.QUANT_GROUPS, schedule.splits, schedule.by_length)
     params = _length_params(spec, inputs) | _table_params(inputs) | _cache_params(inputs)
     params |= _attention_params(plan, spec, inputs, to.outputs)
     source, constants = "attention/cuda/paged_decode.cu", {"PAGE": spec.kv.page_size}

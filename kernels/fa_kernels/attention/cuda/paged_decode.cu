@@ -15,12 +15,13 @@ struct Params {
   const float* v_scale;
   const float* sinks;
   const float* static_scale;
-  float* partial_sums;  // null if there is one split
+  float* partial_sums;
   float* partial_stats;
+  int2* spans;  // null unless blocks are shared out by length
   Out* out;
   float* out_scales;
   i64 q_strides[2], cache_strides[3], table_strides[2], lens_stride, head_strides[4];
-  int table_unit, lens_unit, pages, capacity, window, splits;
+  int table_unit, lens_unit, pages, capacity, window, batch, splits, pieces;
   float scale, softcap;
 };
 

@@ -11,6 +11,8 @@ from fa_kernels.common.layout import padded_dim
 MOST_SORTED_ROW_TILES = 1024  # more than these share out evenly enough without being sorted
 # Paged keys are gathered into dense tiles once this many (token, head) pairs read the same key.
 LEAST_GATHERING_ROWS = 16384
+# Decode is shared out by length where one warp might otherwise be left with more keys than this.
+MOST_WARP_KEYS = 1024
 
 
 def prefill_schedule(spec: AttentionSpec) -> Schedule:
@@ -22,7 +24,7 @@ def prefill_schedule(spec: AttentionSpec) -> Schedule:
     # With a soft cap, the consumers are so slow that gathering their keys gains nothing.
     readers = min(spec.tokens, spec.window) * spec.group if has_half_scores(spec) else 0
     gathered = spec.tokens * spec.group // CUDA_ROWS if readers >= LEAST_GATHERING_ROWS else 0
-    return Schedule(tiling, 1, sorts_row_tiles(spec), gathered * spec.kv_heads)
+    return Schedule(tiling, sorts=sorts_row_tiles(spec), gathered_tiles=gathered * spec.kv_heads)
 
 
 def sorts_row_tiles(spec: AttentionSpec) -> bool:
@@ -46,11 +48,16 @@ def decode_schedules(spec: AttentionSpec) -> list[Schedule]:
     rows = 16 if spec.group > 8 and not spec.is_wide else 8
     # Sixteen warps leave a thread 128 registers, and it needs more with 16 rows or a wide head.
     at_once = 16 if rows * spec.head_dim <= 1024 else 8
-    programs, schedules = row_tiles(spec, rows) * spec.kv_heads, []
+    programs, processors = row_tiles(spec, rows) * spec.kv_heads, spec.gpu.multiprocessors
+    schedules = []
+    # In a smaller batch no sequence is twice the mean, and in a larger one the search is slow.
+    by_length = spec.is_paged and 2 < spec.batch <= 1024
+    by_length &= spec.window > MOST_WARP_KEYS * max(at_once * processors // programs, 1)
     for warps in (1, 4, at_once):
-        filling = at_once // warps * spec.gpu.multiprocessors // programs
-        splits = schedule.split_count(spec, filling, programs, spec.window)
-        schedules.append(Schedule(Tiling(rows, 16, warps, 1, blocks=at_once // warps), splits))
+        filling = at_once // warps * processors // programs
+        splits = schedule.split_count(spec, filling, programs, spec.window, by_length)
+        tiling = Tiling(rows, 16, warps, 1, blocks=at_once // warps)
+        schedules.append(Schedule(tiling, splits, by_length))
     return schedules
 
 

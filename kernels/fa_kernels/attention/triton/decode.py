@@ -259,7 +259,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
         inputs.key_mask, broadcast_strides(inputs.key_mask, 2)[0],
-        *(to.partials or (None, None)), out, broadcast_strides(out, 4)[:3], out_scales,
+        *(to.partials or (None, None))[:2], out, broadcast_strides(out, 4)[:3], out_scales,
         inputs.out_scale, inputs.sinks, head_stride(inputs.sinks), inputs.k_centre,
         broadcast_strides(inputs.k_centre, 4), spec.scale, spec.softcap, v.shape[2], splits,
         Q_LEN=q.shape[2], KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=spec.head_dim,

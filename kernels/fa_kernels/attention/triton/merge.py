@@ -2,7 +2,7 @@
 
 A partial is a split's unnormalised sum with its maximum logit and its total weight. The last two
 stay apart, because a log-sum-exp would lose the total under an additive mask of ``finfo.min``.
-A program takes one head, or all heads of a token where a per-token scale needs them.
+A program takes one head or a few, or all heads of a token where a per-token scale needs them.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from fa_kernels.attention.spec import AttentionSpec, Outputs, Partials
 from fa_kernels.attention.triton.steps import LOG2E, NEG_INF, normalized
-from fa_kernels.common.layout import broadcast_strides, power_of_two
+from fa_kernels.common.layout import broadcast_strides, ceil_div, power_of_two
 from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.triton.steps import FLOAT_TYPES, quant_constant, store_output
@@ -20,7 +20,7 @@ from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.triton_launch import launch
 
-_VALUES_AT_ONCE = 1 << 14
+_VALUES_AT_ONCE = 1 << 15
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def store_partials(sums, stats, slots, valid_rows, acc, row_max, total):
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
-    sums, stats, splits, out, out_strides, out_scales, static_scale,
+    sums, stats, spans, splits, out, out_strides, out_scales, static_scale,
     Q_LEN: tl.constexpr, HEADS: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, NATURAL: tl.constexpr,
     MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr, QUANT_GROUP: tl.constexpr,
@@ -45,13 +45,20 @@ def merge_kernel(
     token = tl.program_id(0).to(tl.int64) // HEAD_BLOCKS
     heads = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     token_heads = token * HEADS + heads
+    first_slot = token * HEADS * splits
+    if spans is not None:
+        first_slot = tl.load(spans + 2 * token).to(tl.int64) * HEADS
+        own_splits = tl.load(spans + 2 * token + 1)
+        if (splits == 1) & (own_splits == 1):  # the decode kernel has finished this token
+            return
+        splits = own_splits
 
     acc = tl.zeros((BLOCK_HEADS, V_PADDED), tl.float32)
     row_max = tl.full((BLOCK_HEADS,), NEG_INF, tl.float32)
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
     for first_split in range(0, splits, BLOCK_SPLITS):
         parts = first_split + tl.arange(0, BLOCK_SPLITS)[None, :]
-        slots = token_heads[:, None] * splits + parts
+        slots = first_slot + heads[:, None] * splits + parts
         valid = (heads[:, None] < HEADS) & (parts < splits)
         part_sums = tl.load(
             sums + slots[:, :, None] * V_PADDED + tl.arange(0, V_PADDED)[None, None, :],
@@ -80,18 +87,22 @@ def merge(
     plan: Plan,
     spec: AttentionSpec,
     partials: Partials,
+    splits: int,
     outputs: Outputs,
     quant: QuantScheme | None,
     static_scale: Buffer | None,
 ) -> None:
-    tokens, heads, splits, v_padded = partials.sums.shape
+    tokens, heads, v_padded = spec.tokens, spec.heads, partials.sums.shape[1]
     q_len = 1 if spec.is_paged else spec.queries.length
     by_token = quant is not None and quant.granularity in ("token", "tensor")
-    block_heads = power_of_two(heads) if by_token else 1
-    block_splits = min(power_of_two(splits), _VALUES_AT_ONCE // (block_heads * v_padded))
+    block_heads, block_splits = 1, power_of_two(splits)
+    if partials.spans is not None:  # most tokens have few splits, but any may have many
+        block_heads, block_splits = 4 if splits <= 2 else 1, max(block_splits, 16)
+    block_heads = power_of_two(heads) if by_token else block_heads
+    block_splits = min(block_splits, _VALUES_AT_ONCE // (block_heads * v_padded))
     out_strides = (*broadcast_strides(outputs.out, 4)[:-1], 0)[:3]
     launch(
-        plan, merge_kernel, (tokens * (1 if by_token else heads),),
+        plan, merge_kernel, (tokens * ceil_div(heads, block_heads),),
         *partials, splits, outputs.out, out_strides, outputs.scales, static_scale,
         Q_LEN=q_len, HEADS=heads, V_DIM=spec.value_dim, V_PADDED=v_padded,
         BLOCK_HEADS=block_heads, BLOCK_SPLITS=block_splits, NATURAL=spec.mask.kind == "bias",

@@ -234,7 +234,7 @@ def attend(
     by_head = inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.sinks
     tiling, splits = schedule[:2]
     to = Destination(plan, spec, inputs, TRITON_GROUPS, splits)
-    written = (*to.partials, None, None) if to.partials else (None, None, *to.outputs[:2])
+    written = (*to.partials[:2], None, None) if to.partials else (None, None, *to.outputs[:2])
     quant = None if to.partials else to.quant
     launch(
         plan, paged_kernel, (row_tiles(spec, tiling.rows) * spec.kv_heads * splits,),
