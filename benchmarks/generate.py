@@ -33,8 +33,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, StaticCache
 
+import engines
 import fa_fused
 import harness
 import llama_8b
@@ -46,14 +47,12 @@ Sizes = tuple[int, int, int]  # batch, prompt, new tokens
 Run = Callable[[int, int, int], Any]
 
 
-def llama_config(layers: int) -> LlamaConfig:
-    return llama_8b.config(layers, vocab_size=128256, architectures=["LlamaForCausalLM"])
-
-
 def build_model(layers: int, is_fp8: bool) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(llama_config(layers), dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(
+            llama_8b.whole_config(layers), dtype=torch.bfloat16
+        ).eval()
     # As in a trained model, each layer adds a little. Or rounding would grow until it hid a fault.
     model.model.embed_tokens.weight.normal_()
     for layer in model.model.layers:
@@ -164,36 +163,10 @@ def transformers_runs(side: str, model: Any, cases: list[Sizes]) -> dict[str, Ru
 
 @contextlib.contextmanager
 def vllm_runs(options: argparse.Namespace, folder: str) -> Iterator[dict[str, Run]]:
-    from vllm import LLM, SamplingParams
-
-    llama_config(options.layers).save_pretrained(folder)
     longest = max(prompt + new for _, prompt, new in options.cases)
     tokens = max(batch * (prompt + new + 16) for batch, prompt, new in options.cases)
-    engine = LLM(
-        folder,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        dtype="bfloat16",
-        quantization="fp8",
-        kv_cache_dtype="fp8",
-        max_model_len=longest,
-        enable_prefix_caching=False,
-        # The other sides are on the same GPU.
-        kv_cache_memory_bytes=2 * tokens * options.layers * 2048,
-        gpu_memory_utilization=0.2,
-        kernel_config={"enable_flashinfer_autotune": False},
-    )
-
-    def run(batch: int, prompt: int, new: int) -> None:
-        rows = torch.randint(128256, (batch, prompt)).tolist()
-        sampling = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
-        found = engine.generate([{"prompt_token_ids": x} for x in rows], sampling, use_tqdm=False)
-        assert [len(each.outputs[0].token_ids) for each in found] == [new] * batch
-
-    try:
-        yield {"vllm": run}
-    finally:
-        engine.llm_engine.engine_core.shutdown()
+    with engines.llama_engine(folder, options.layers, longest, 2 * tokens) as engine:
+        yield {"vllm": lambda batch, *sizes: engines.complete(engine, [sizes] * batch)}
 
 
 def measure(side: str, options: argparse.Namespace, root: str) -> list[dict[str, Any]]:
@@ -281,8 +254,6 @@ def main() -> None:
     options = parser.parse_args()
     harness.require_gpu()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(harness.DEFAULT_JOBS, 32))  # the default
-    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     with tempfile.TemporaryDirectory() as folder:
         each = functools.partial(measure, options=options, root=folder)
         results = harness.in_processes(each, options.sides, options.jobs)

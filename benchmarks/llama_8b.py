@@ -1,4 +1,4 @@
-"""The model that llama.py and generate.py time: a Llama of the 8B shape, with FP8 linears."""
+"""The model that several benchmarks time: a Llama of the 8B shape, with FP8 linears."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def config(layers: int, **others: Any) -> LlamaConfig:
         max_position_embeddings=1 << 17,
         **others,
     )
+
+
+def whole_config(layers: int) -> LlamaConfig:
+    """With Llama 3's vocabulary."""
+    return config(layers, vocab_size=128256, architectures=["LlamaForCausalLM"])
 
 
 def quantize_linears(module: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 """The `fa-fused` command."""
 
+import importlib.metadata
 import json
 
 import pytest
@@ -24,6 +25,26 @@ def test_doctor_gives_each_backend_a_verdict(capsys):
     }
     assert verdicts == {"cuda", "cudnn", "flash", "triton", "trtllm", "reference"}
     assert ("not on an NVIDIA GPU" in printed) != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"),
+    [
+        (None, "vLLM is not installed"),
+        ("0.9.2", "it needs vLLM 0.26 or newer"),
+        ("0.26.0", "pick it with --attention-backend CUSTOM"),
+        ("0.100.1rc1+cu130", "pick it with --attention-backend CUSTOM"),
+    ],
+)
+def test_doctor_says_whether_the_vllm_plug_in_can_serve(capsys, monkeypatch, version, verdict):
+    def version_of(package):
+        if package == "vllm" and version:
+            return version
+        raise importlib.metadata.PackageNotFoundError(package)
+
+    monkeypatch.setattr(importlib.metadata, "version", version_of)
+    main(["doctor"])
+    assert capsys.readouterr().out.endswith(f"vLLM plug-in: {verdict}\n")
 
 
 def test_explain_needs_no_weights(folder, capsys):

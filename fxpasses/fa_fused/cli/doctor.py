@@ -9,6 +9,7 @@ import importlib.metadata
 import torch
 
 from fa_fused.common.tables import table
+from fa_fused.vllm.versions import unusable_vllm
 from fa_kernels.attention.selection import BACKENDS, backend_for
 from fa_kernels.attention.spec import KV, AttentionSpec, Queries
 from fa_kernels.quant.dispatch import unsupported_quant
@@ -16,7 +17,7 @@ from fa_kernels.runtime.target import Target, target_of
 
 _PACKAGES = (
     *("fa-fused", "torch", "triton", "cuda-bindings", "transformers", "torchao"),
-    *("flashinfer-python", "nvidia-cudnn-frontend"),
+    *("flashinfer-python", "nvidia-cudnn-frontend", "vllm"),
 )
 
 
@@ -59,4 +60,5 @@ def doctor(_: argparse.Namespace) -> None:
             kinds = [kind for kind in reasons if reasons[kind] == reason]
             calls = "all" if len(kinds) == len(reasons) else ", ".join(kinds)
             rows.append((name, calls, f"no: {reason}" if reason else "yes"))
-    print(*table(rows), sep="\n")
+    print(*table(rows), "", sep="\n")
+    print("vLLM plug-in:", unusable_vllm() or "pick it with --attention-backend CUSTOM")

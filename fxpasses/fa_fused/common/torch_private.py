@@ -33,6 +33,7 @@ UNSAFE_INDEX = aten._unsafe_index.Tensor
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 real_tensors = unset_fake_temporarily
 FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
+FUNCTIONALIZED_V1 = torch.ops.higher_order.auto_functionalized  # as vLLM has Inductor wrap its ops
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
 _FOREIGN_ATTENTION = {

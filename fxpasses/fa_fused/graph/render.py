@@ -85,6 +85,8 @@ class _Printer:
             named |= {name[1 : -len("_base_index")]: buffers[named[name]] for name in indices}
             for name in (name for name in node.kwargs if name.endswith("_length")):
                 named[name[1 : -len("_length")]] = buffers  # a list of them
+        elif target is torch_private.FUNCTIONALIZED_V1:
+            target = node.args[0]  # type: ignore[assignment]
         name = op_name(node) or str(getattr(target, "__name__", target))
         parameters = torch_private.schema_arguments(target)
         if not parameters:

@@ -49,7 +49,7 @@ def match_norm(result: fx.Node) -> Produced | None:
         if not (found := _unweighted_norm(_before_casts(normed))):
             continue
         x, eps = found
-        weight, offset = _weight(weight)
+        weight, offset = weight_and_offset(weight)
         is_by_channel = is_tensor(weight) and shape(weight) == shape(x)[-1:]
         is_by_channel = is_by_channel and dtype(weight).is_floating_point
         if shape(x) == shape(result) and (is_by_channel or normed is node):
@@ -57,7 +57,7 @@ def match_norm(result: fx.Node) -> Produced | None:
     return None
 
 
-def _weight(node: Any) -> tuple[Any, float]:
+def weight_and_offset(node: Any) -> tuple[Any, float]:
     """Gemma adds 1 to its weight."""
     if not is_tensor(node):
         return node, 0.0

@@ -20,7 +20,7 @@ from fa_kernels.linear.spec import BLOCK, LinearInputs
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.quant.scheme import QuantScheme
 
-_QUANT_OPTIONS = ("scheme", "producer", "eps", "weight_offset", "rounds")
+QUANT_OPTIONS = ("scheme", "producer", "eps", "weight_offset", "rounds")
 
 
 def fuse_linear_quants(builder: Builder, sites: list[LinearSite]) -> list[LinearSite]:
@@ -54,7 +54,7 @@ def _own_quant(node: fx.Node) -> fx.Node:
         "group": by_block and scheme.group_size == BLOCK,
     }
     has_scales = scheme.is_static or (_is_result(scales, 1) and source(scales) is quant)
-    is_own = all(_is_result(item, 2) or _only_feeds(item, node) for item in quant.users)
+    is_own = all(_is_result(item, 2) or only_feeds(item, node) for item in quant.users)
     if not (
         fits[scheme.granularity] and has_scales and is_own and scheme.dtype == torch.float8_e4m3fn
     ):
@@ -69,10 +69,10 @@ def _is_result(node: fx.Node, index: int) -> bool:
     return is_of_quant and bool(node.args[1] == index)
 
 
-def _only_feeds(node: fx.Node, linear: fx.Node) -> bool:
+def only_feeds(node: fx.Node, linear: fx.Node) -> bool:
     """And only as its input, or as that input's scale."""
     return node not in linear.args[2:] and all(
-        user is linear or (keeps_order(user) and _only_feeds(user, linear)) for user in node.users
+        user is linear or (keeps_order(user) and only_feeds(user, linear)) for user in node.users
     )
 
 
@@ -81,7 +81,7 @@ def _fuse(builder: Builder, node: fx.Node, quant: fx.Node) -> str:
     x_scale = inputs.x_scale if QuantScheme.parse(given["scheme"]).is_static else None
     inputs = LinearInputs(given["x"], x_scale, inputs.weights, *quant.args[1:])
     builder.anchor = node
-    options = {name: given[name] for name in _QUANT_OPTIONS}
+    options = {name: given[name] for name in QUANT_OPTIONS}
     fused = builder.call_anew(LINEAR, *inputs.flat(), **node.kwargs, **options)
     fused.meta[SITES] = node.meta[SITES]
     results = {item: builder.item(fused, item.args[1]) for item in node.users}  # type: ignore[arg-type]

@@ -152,7 +152,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return base.kwargs == other.kwargs and all(itertools.starmap(_is_same, pairs))
 
 
-def _is_constant(weight: fx.Node) -> bool:
+def is_constant(weight: fx.Node) -> bool:
     origin = fusability.origin(weight)
     is_written = any(user.op != "output" and user.is_impure() for user in origin.users)
     return origin.op in ("placeholder", "get_attr") and not is_written
@@ -185,7 +185,7 @@ def _lower(
         by_block=first.by_block,
         fast_accum=first.fast_accum,
         # A linear lets the next kernel start only when all that came before itself has ended.
-        weights_are_ready=is_later and all(_is_constant(each.codes) for each in weights),
+        weights_are_ready=is_later and all(is_constant(each.codes) for each in weights),
         feeds_attention=any(_feeds_attention(each.result) for each in matmuls),
         activation=gate and gate.activation,
         backend=choice.backend,

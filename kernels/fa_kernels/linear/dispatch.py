@@ -13,7 +13,7 @@ from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec
 from fa_kernels.quant.dispatch import plan_quant, unsupported_quant
 from fa_kernels.quant.reference import produced
-from fa_kernels.quant.spec import Producer, QuantInputs, empty_quant_outputs
+from fa_kernels.quant.spec import Producer, QuantInputs, QuantSpec, empty_quant_outputs
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.nvrtc import missing_compiler
 from fa_kernels.runtime.plan import Plan
@@ -88,17 +88,23 @@ def _row_major(plan: Plan, x: Buffer) -> Buffer:
     return vectorizable(plan, x) if x.strides[0] >= x.shape[1] else plan.copy(x)
 
 
+def plan_input_quant(
+    plan: Plan, inputs: LinearInputs, quant: QuantSpec, backend: str
+) -> tuple[LinearInputs, Buffer | None]:
+    """In a launch of its own. Returns the inputs that are left, and the sum under a norm."""
+    outputs = empty_quant_outputs(plan.empty, inputs.of_quant, quant.scheme, quant.producer)
+    plan_quant(plan, outputs, inputs.of_quant, quant.scheme, quant.producer, backend)
+    codes, scales, total = outputs
+    x_scale = inputs.x_scale or (scales if scales.shape else scales.view(1, 1))
+    return LinearInputs(codes, x_scale, inputs.weights), total
+
+
 def _with_neighbours_apart(
     plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
 ) -> list[Buffer]:
     total, residual, inputs = None, inputs.residual, inputs._replace(residual=None)
-    if quant := spec.quant:
-        outputs = empty_quant_outputs(plan.empty, inputs.of_quant, quant.scheme, quant.producer)
-        plan_quant(plan, outputs, inputs.of_quant, quant.scheme, quant.producer, backend)
-        codes, scales, total = outputs
-        if inputs.x_scale is None:
-            inputs = inputs._replace(x_scale=scales if scales.shape else scales.view(1, 1))
-        inputs = LinearInputs(codes, inputs.x_scale, inputs.weights)
+    if spec.quant:
+        inputs, total = plan_input_quant(plan, inputs, spec.quant, backend)
     outs = plan_linear(
         plan, dataclasses.replace(spec, quant=None, activation=None), inputs, backend
     )
