@@ -294,4 +294,4 @@ def test_other_families(family, backend):
     plain = plain_model(family, **options)
     model = compiled_copy(plain, backend)
     assert_same_tokens(model, plain, prompt())
-    assert how(model)[1] != "eager"
+    assert how(model)[1] == GRAPH if family == "GPT2" else how(model)[1] != "eager"

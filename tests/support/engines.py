@@ -95,6 +95,8 @@ class Pages:
     """Gives a layer its cache, and makes each step's metadata by vLLM's own code."""
 
     def __init__(self, config, layer, heads_first=False):
+        from vllm.v1.worker.utils import AttentionGroup
+
         self.config, self.layer, self.lengths = config, layer, [0] * 16
         if hasattr(layer, "get_kv_cache_spec"):
             self.spec = layer.get_kv_cache_spec(config)
@@ -109,8 +111,8 @@ class Pages:
         layer.kv_cache = (
             memory.to(torch.uint8) if is_bytes else memory.view(self.spec.dtype)
         ).permute(order)
-        builder = layer.attn_backend.get_builder_cls()
-        self.builder = builder(self.spec, [layer.layer_name], config, torch.device(DEVICE))
+        self.group = AttentionGroup(layer.attn_backend, [layer.layer_name], self.spec, 0)
+        self.group.create_metadata_builders(config, torch.device(DEVICE))
 
     def step(self, counts, padding=0):
         """A context for ``counts`` new tokens by request, and ``padding`` requests of none."""
@@ -125,10 +127,7 @@ class Pages:
         slots = torch.cat([*slots, torch.full([padding], -1)])
         edges = torch.tensor([0, *counts.values(), *[0] * padding]).cumsum(0).int()
         lengths = [self.lengths[request] for request in counts] + [0] * padding
-        name = self.layer.layer_name
-        group = types.SimpleNamespace(
-            layer_names=[name], get_metadata_builder=lambda _: self.builder
-        )
+        name, group = self.layer.layer_name, self.group
         self.metadata = build_attn_metadata(
             attn_groups=[[group]],
             num_reqs=len(lengths),

@@ -51,7 +51,7 @@ def run(backend, q, *cache, quant=None, **options):
         settings = {"backend": backend, "query_dtype": route.spec.query_dtype, "strict": True}
         for _ in range(2):  # the second call finds the first one's plan
             outputs = ROUTED_PAGED_ATTENTION(
-                *inputs[:-1], **numbers, **settings, output_quant=quant
+                *inputs[:-2], **numbers, **settings, output_quant=quant
             )
     else:
         outputs = planning.run(backend_for(backend, spec).plan, route.spec, inputs, None)

@@ -62,10 +62,11 @@ def worst_error(pages, steps=STEPS, padding=0, magnitude=1.0, **features):
 @pytest.mark.parametrize(
     ("cache", "limit"), [("auto", numerics.MODEL_DTYPE), ("fp8", 0.1), ("fp8_e5m2", 0.2)]
 )
-def test_chunks_decodes_and_drafts_in_one_batch(tmp_path, cache, limit, heads_first):
+def test_chunks_decodes_and_drafts_in_one_batch(tmp_path, caplog, cache, limit, heads_first):
     with engine_config(tmp_path, kv_cache_dtype=cache) as config:
         pages = Pages(config, attention_layer(config), heads_first)
         assert worst_error(pages, padding=2 * heads_first) < limit
+    assert ("pass --kv-cache-dtype fp8" in caplog.text) == (cache != "fp8")
 
 
 @pytest.mark.parametrize(("cache", "limit"), [("auto", numerics.MODEL_DTYPE), ("fp8", 0.1)])

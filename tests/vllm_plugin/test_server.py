@@ -32,7 +32,7 @@ def test_it_answers_and_builds_nothing_after_start_up(tmp_path):
             line = server.stdout.readline()
             assert line, log
             log += line
-        for batch, length in ((1, 5), (3, 100), (40, 30), (2, 4000), (17, 700)):
+        for batch, length in ((1, 5), (3, 100), (40, 60), (2, 4000), (17, 700)):
             body = {"prompt": [[5 + n] * (length - n) for n in range(batch)], "max_tokens": 9}
             request = urllib.request.Request(
                 f"http://127.0.0.1:{port}/v1/completions",

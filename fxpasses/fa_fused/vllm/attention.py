@@ -20,6 +20,7 @@ from fa_fused.vllm.schemes import STATIC, scheme_of
 from fa_kernels.attention.paged_op import attend_paged
 from fa_kernels.kv_cache.op import APPEND_TO_CACHES
 from fa_kernels.runtime import builds
+from fa_kernels.runtime.log import warn_once
 
 FP8_CACHES = {
     "fp8": torch.float8_e4m3fn,
@@ -58,6 +59,11 @@ class FusedAttention(AttentionImpl[Metadata]):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads or num_heads, kv_cache_dtype
         self.sinks, self._engine, self._fp8_dtype = sinks, engine, FP8_CACHES.get(kv_cache_dtype)
+        if self._fp8_dtype != torch.float8_e4m3fn:
+            warn_once(
+                "over this cache, our attention is mostly slower than vLLM's own;"
+                " pass --kv-cache-dtype fp8"
+            )
         self._settings = settings = config.resolve({})
         self._options: dict[str, Any] = {
             "scale": self.scale,

@@ -21,7 +21,7 @@ from fa_kernels.runtime.execute import execute
 from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.registration import define
 
-MOST_ROWS = 64  # beyond them, vLLM's own kernel is as fast
+MOST_ROWS = 128  # beyond them, vLLM's own kernel is as fast
 _WARM_UP_ROWS = (1, 2, 4, *(rows for rows in ROW_BUCKETS if rows <= 2 * MOST_ROWS))
 _warm: set[Hashable] = set()
 

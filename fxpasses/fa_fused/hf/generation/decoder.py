@@ -143,7 +143,7 @@ class Decoder:
             inputs = inputs | {"position_ids": positions.expand(batch, -1)}
 
         def find_padding(mask: Tensor | None) -> Padding:
-            if padding is not None and mask is inputs["attention_mask"]:
+            if padding is not None and _is_same(mask, inputs["attention_mask"]):
                 return padding
             return padding_of(mask, batch, length, self.model.device)
 
@@ -229,6 +229,11 @@ def sizes_of(inputs: dict[str, Any]) -> tuple[int, int]:
     if not isinstance(tokens, Tensor) or tokens.dim() < 2 or 0 in tokens.shape:
         raise UnsupportedError("the call has no batch of tokens")
     return tokens.shape[0], tokens.shape[1]
+
+
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    """GPT-2 passes on a view of its mask."""
+    return a is b or (a is not None and b is not None and a.is_set_to(b))
 
 
 def has_users_hooks(module: nn.Module) -> bool:

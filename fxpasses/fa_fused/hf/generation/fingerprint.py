@@ -15,6 +15,7 @@ _PLAIN = bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum
 _CODE = types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 _OF_CALLABLES = "__func__", "__self__", "func", "args", "keywords"
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
+_BOOKKEEPING |= {"extra_repr"}  # torchao gives each linear its own, which is slow to walk
 # transformers keeps these on the model. They do not reach a forward pass, and may vary by call.
 _OF_GENERATE = {"forward", "generate", "generation_config", "_previous_max_cache_length"}
 

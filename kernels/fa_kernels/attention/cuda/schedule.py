@@ -64,6 +64,8 @@ def decode_schedules(spec: AttentionSpec) -> list[Schedule]:
 def decode_schedule(spec: AttentionSpec) -> Schedule:
     """Larger blocks leave less to merge, but fill the GPU less evenly."""
     small, medium, large = decode_schedules(spec)
+    if medium.by_length:  # measured best where lengths differ, and near the best where they do not
+        return medium
     programs = row_tiles(spec, small.tiling.rows) * spec.kv_heads
 
     def fills(each: Schedule) -> bool:
