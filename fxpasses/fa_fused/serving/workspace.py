@@ -109,7 +109,7 @@ def _scratch_bytes(
     for batch, queries in sizes:
         sized = spec.resized(batch, queries, spec.kv.length)
         schedule = backend.largest_schedule(sized)
-        largest[schedule.splits] = sized, schedule
+        largest[schedule.splits, schedule.by_length] = sized, schedule
     plans = []
     for (sized, schedule), scheme in itertools.product(largest.values(), schemes):
         route = Route(name, dataclasses.replace(sized, epilogue=Epilogue(scheme)))

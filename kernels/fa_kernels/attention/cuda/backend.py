@@ -60,7 +60,9 @@ class CudaBackend(Backend):
     def largest_schedule(self, spec: AttentionSpec) -> Schedule:
         if spec.is_ragged:
             return prefill_schedule(spec)._replace(sorts=spec.batch > 1)
-        return max(decode_schedules(spec), key=lambda each: each.splits)
+        # Narrower tables may not be shared out by length, and may then take the smallest blocks.
+        even = [each._replace(by_length=False) for each in decode_schedules(spec)]
+        return max(decode_schedule(spec), *even, key=lambda each: each.splits)
 
     def tilings(self, spec: AttentionSpec) -> list[Tiling]:
         return [each.tiling for each in decode_schedules(spec)]
