@@ -53,6 +53,9 @@ def test_every_kernel_builds_for_sm90():
         {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias"},
         {"op": "linear", "backend": "triton", "rows": 1, "form": "block"},
         {"op": "linear", "backend": "triton", "rows": 512},
+        {"op": "quant", "backend": "triton", "scheme": "token", "producer": "layer_norm"},
+        {"op": "heads", "place": "same", "pairs": 64, "eps": 1e-6, "spans_heads": True},
+        {"op": "heads", "place": "same", "pairs": 0, "eps": 1e-6},
     )
     sources = Path(fa_kernels.__file__).parent.rglob("*.py")
     kernels = {
@@ -80,6 +83,7 @@ def test_every_cuda_kernel_builds_for_sm90():
         cuda | {"q_len": 1024, "dim": 256, "fp8": "int8", "mask": "bool", "quant": "static"},
         cuda | {"q_len": 1, "cache": True, "fp8_cache": True, "mask": "keys"},
         cuda | {"q_len": 40, "cache": True, "page": 16, "features": True},
+        {"op": "quant", "backend": "cuda", "scheme": "token", "producer": "layer_norm"},
         {"op": "linear", "backend": "cuda", "rows": 1, "activation": "silu", "norm": True},
         {"op": "linear", "backend": "cuda", "rows": 32, "form": "block"},
         {"op": "linear", "backend": "cuda", "rows": 128, "activation": "gelu"},
@@ -93,7 +97,8 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
-    assert [call["linear.cu"]["spills"] for call in calls[9:]] == [0, 0, 0]
+    assert [call["linear.cu"]["spills"] for call in calls[10:]] == [0, 0, 0]
+    assert calls[9]["quant.cu"]["spills"] == 0
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])

@@ -21,10 +21,10 @@ all_backends = pytest.mark.parametrize("backend", ["triton", "reference", CUDA])
 DYNAMIC = ["tensor", "token", "group group_size=16"]
 
 
-def run(backend, x, scheme, given=None, producer=None, other=None, weight=None):
+def run(backend, x, scheme, given=None, producer=None, other=None, *more):
     """On a CPU, "triton" is its interpreter."""
     given = None if given is None else torch.tensor([given], device=DEVICE)
-    inputs, scheme = QuantInputs(x, given, other, weight), QuantScheme.parse(scheme)
+    inputs, scheme = QuantInputs(x, given, other, *more), QuantScheme.parse(scheme)
     outputs = empty_quant_outputs(inputs.x.new_empty, inputs, scheme, producer)
     outputs.codes.view(torch.uint8).fill_(0x7F), outputs.scales.fill_(math.nan)
     planning.run(plan_quant, outputs, inputs, scheme, producer, backend)
@@ -102,6 +102,7 @@ PRODUCED = {
     "rms_norm": (Producer("rms_norm", 0.1), False, False),
     "add + rms_norm": (Producer("rms_norm", 1e-6, 1.0, rounds=False), True, True),
     "silu * x": (Producer("silu"), True, False),
+    "layer_norm": (Producer("layer_norm", 1e-5), False, True),
     "gelu * x": (Producer("gelu"), True, False),
     "gelu_tanh": (Producer("gelu_tanh"), False, False),
 }
@@ -122,6 +123,46 @@ def test_producers(backend, name, scheme, width):
 @pytest.mark.parametrize("width", [50, 576])
 def test_producers_of_a_few_short_rows(backend, name, width):
     check_producer(backend, name, "token", width, rows=3)
+
+
+@kernels
+@pytest.mark.parametrize("scheme", ["static", *DYNAMIC])
+@pytest.mark.parametrize(("width", "runs"), [(48, 3), (3072, 2), (576, 18), (576, None)])
+@pytest.mark.parametrize("kind", ["layer_norm", "rms_norm"])
+def test_a_gated_sum_under_a_modulated_norm(backend, kind, width, runs, scheme):
+    x, other = (torch.randn(2, 18, width, device=DEVICE) + 3).bfloat16()
+    by_run = torch.randn(runs or 1, 3, width, device=DEVICE).squeeze(0).unbind(-2)
+    weight, gate, shift = by_run[0], by_run[1].bfloat16(), by_run[2].half()
+    given, producer = 0.05 if scheme == "static" else None, Producer(kind, 1e-6, 1.0)
+    ours = run(backend, x, scheme, given, producer, other, weight, gate, shift)
+    weight, gate, shift = (
+        each.double().reshape(-1, width).repeat_interleave(18 // (runs or 1), 0)
+        for each in (weight, gate, shift)
+    )
+    total = x + other * gate
+    normed = getattr(torch.nn.functional, kind)(total, [width], eps=1e-6) * (1 + weight) + shift
+    assert numerics.relative_error(ours.total, total) < 0.003
+    assert_quantizes(ours, normed, given)
+
+
+@kernels
+@pytest.mark.parametrize("scheme", ["static", *DYNAMIC])
+@pytest.mark.parametrize(("first", "rest"), [(16, 48), (3072, 12288), (32, 7)])
+def test_an_activation_after_a_prefix(backend, first, rest, scheme):
+    scheme = "token" if rest % 16 and "group" in scheme else scheme
+    both = torch.randn(5, first + 2 * rest, device=DEVICE).bfloat16()
+    prefix, x, other = both.split([first, rest, rest], 1)
+    given = 0.05 if scheme == "static" else None
+    ours = run(backend, x, scheme, given, Producer("gelu"), other, None, None, None, prefix)
+    activated = torch.nn.functional.gelu(x.double()) * other
+    assert_quantizes(ours, torch.cat([prefix, activated], 1), given)
+
+
+def assert_quantizes(ours, expected, static_scale):
+    scales = torch.tensor(static_scale) if static_scale else ours.scales.cpu()
+    scales = scales.reshape(*scales.shape or (1, 1), 1)
+    values = ours.codes.cpu().float().unflatten(1, (scales.shape[1], -1)) * scales
+    assert numerics.relative_error(values.flatten(1), expected) < numerics.FP8_OUTPUT
 
 
 def check_producer(backend, name, scheme, width, rows):

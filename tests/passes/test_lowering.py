@@ -71,11 +71,11 @@ SPELLINGS = {
     "gelu": (lambda x, y, w: F.gelu(x) * y, "gelu * x"),
     "tanh": (lambda x, y, w: F.gelu(x, approximate="tanh") * y, "gelu_tanh * x"),
     "by hand": (lambda x, y, w: new_gelu(x.float()), "gelu_tanh"),
+    "layer norm": (lambda x, y, w: F.layer_norm(x, (64,)), "layer_norm"),
     # Near misses, which Inductor fuses with the quant itself.
     "quick gelu": (lambda x, y, w: x * (1.702 * x).sigmoid() * y, None),
     "clamped gate": (lambda x, y, w: F.silu(x.clamp(max=1)) * y, None),
     "broadcast gate": (lambda x, y, w: F.silu(x) * w, None),
-    "layer norm": (lambda x, y, w: F.layer_norm(x, (64,)), None),
     "norm over tokens": (lambda x, y, w: x * (x.pow(2).mean(1, True) + 1e-6).rsqrt(), None),
     "norm of another": (lambda x, y, w: x * (y.pow(2).mean(-1, True) + 1e-6).rsqrt(), None),
     "weight by token": (lambda x, y, w: F.rms_norm(x, (64,)) * w[:5, None], None),

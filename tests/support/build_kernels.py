@@ -31,6 +31,10 @@ def quant(target, backend, scheme, producer=None):
     producer = producer and Producer(producer)
     weight = x[0] if producer and producer.is_norm else None
     inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
+    if producer and producer.kind == "layer_norm":
+        inputs = inputs._replace(weight=x.float(), gate=x.float(), shift=x.float())
+    elif producer and not producer.is_norm:
+        inputs = inputs._replace(prefix=x)
     outputs = empty_quant_outputs(x.new_empty, inputs, scheme, producer)
     yield plan_quant, outputs, inputs, scheme, producer, backend
 
@@ -47,7 +51,7 @@ def linear(target, backend, rows, form="row", activation=None, norm=False):
     yield plan_linear, describe(inputs, dtype=torch.bfloat16, **options), inputs, backend
 
 
-def heads(target, place, **rotation):
+def heads(target, place, spans_heads=False, **rotation):
     x, slots = torch.zeros(1, 8, 2, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int64)
     cache, scale = (x.to(programs.E4M3), torch.ones(1)) if place == "slot" else (x, None)
     stored = Write(x, cache, place, scale, x[0, 0, 0])
@@ -55,7 +59,7 @@ def heads(target, place, **rotation):
         stored = Write(x, x.byte(), place, x[..., :1], centre=torch.zeros(1, 8, 3, 128))
         yield unpack, x, stored.out, stored.scale, stored.centre
         yield set_centres, x, stored.centre, slots[0]
-    tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
+    tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1], spans_heads)
     values = stored._replace(weight=None, centre=None)
     yield write_heads, Write(x, x, "same"), stored, values, slots, tables
 

@@ -39,6 +39,7 @@ class Site:
     requested_backend: str = "auto"
     emulated_target: str | None = None  # planned for this GPU, and run through `reference`
     prologue: str | None = None  # what one launch of ours does between the projections and it
+    prologue_reason: str | None = None  # why that work was left to Inductor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,11 +178,13 @@ class Report:
 
     def tables(self) -> str:
         """Linears, quants, what was not understood, attention sites, and what was gained."""
+        prologues = [(x.layer, x.prologue_reason) for x in self.sites if x.prologue_reason]
         lines = []
         for header, rows in (
             (_LINEAR_HEADER, [*map(_linear_row, self.linears)]),
             (_QUANT_HEADER, [*map(_quant_row, self.quants)]),
             (("attention not understood", "reason"), [*map(dataclasses.astuple, self.unmatched)]),
+            (("prologue not fused", "reason"), prologues),
             (_SITE_HEADER, [*map(_row, self.sites)]),
         ):
             lines += [*table([header, *folded(rows)]), ""] if rows else []

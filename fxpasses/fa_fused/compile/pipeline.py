@@ -22,6 +22,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.markers import remove_barriers
 from fa_fused.passes.attention import fuse_attention, leave_attention
 from fa_fused.passes.cache_writes import join_cache_writes
+from fa_fused.passes.concats import drop_needless_concats
 from fa_fused.passes.counters import batch_counters
 from fa_fused.passes.linear_quants import fuse_linear_quants
 from fa_fused.passes.linear_residuals import fuse_linear_residuals
@@ -80,6 +81,7 @@ def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
             builder.finish()
         return result
 
+    apply(drop_needless_concats)
     apply(share_quants)
     attention = apply(fuse_attention, settings)
     apply(join_cache_writes)

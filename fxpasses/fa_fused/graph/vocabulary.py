@@ -30,6 +30,9 @@ _WITH_OPTIONS = {
     "slice": ("Tensor",),
     "select": ("int",),
     "split": ("Tensor",),
+    "unbind": ("int",),
+    "var_mean": ("correction",),
+    **dict.fromkeys(("slice_scatter", "copy", "view_as_real", "view_as_complex"), ("default",)),
 }
 
 _KNOWN: dict[Any, tuple[str, int | None]] = {

@@ -1,27 +1,33 @@
-"""Matches an RMS norm or a gated activation, backwards from its result."""
+"""Matches the steps of a quant's producer, backwards from its result."""
 
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import Any
 
+import torch
 from torch import fx
 
+from fa_fused.common.checks import MODEL_DTYPES
 from fa_fused.graph.nodes import arguments, constant, dtype, is_float_cast, is_tensor, shape, source
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.activations import activation_kind, only_input
-from fa_kernels.quant.spec import Producer
+from fa_kernels.quant.spec import PREFIX_STEP, Producer
 
 
 @dataclasses.dataclass(frozen=True)
 class Produced:
-    """The operands are as in `Producer`. ``total`` is the node of a norm's ``x + other``."""
+    """The operands are as in `Producer`. ``total`` is the node of the sum under a norm."""
 
     producer: Producer
     x: fx.Node
     other: fx.Node | None = None
     weight: fx.Node | None = None
     total: fx.Node | None = None
+    gate: fx.Node | None = None
+    shift: fx.Node | None = None
+    prefix: fx.Node | None = None
 
 
 def before_widening(node: Any) -> fx.Node:
@@ -57,6 +63,62 @@ def match_norm(result: fx.Node) -> Produced | None:
     return None
 
 
+def match_modulated_norm(result: fx.Node) -> Produced | None:
+    """An RMS norm or a LayerNorm, whose weight and shift may differ from sample to sample."""
+    node = _before_casts(result)
+    for shift, scaled in [(None, node), *_operands(node, "add")]:
+        scaled = _before_casts(scaled)
+        for weight, normed in [(None, scaled), *_operands(scaled, "mul")]:
+            normed = _before_casts(normed)
+            rms, layer = _unweighted_norm(normed), _unweighted_layer_norm(normed)
+            if not (found := rms or layer) or shape(found[0]) != shape(result):
+                continue
+            weight, offset = weight_and_offset(weight)
+            shift = before_widening(shift) if is_tensor(shift) else shift
+            if all(x is None or _is_by_run(x, result) for x in (weight, shift)):
+                producer = Producer("rms_norm" if rms else "layer_norm", found[1], offset)
+                return Produced(producer, found[0], weight=weight, shift=shift)
+    return None
+
+
+def _is_by_run(operand: Any, x: fx.Node) -> bool:
+    """Whether it has a row of channels for each run of rows of ``x``, as for each sample."""
+    if not is_tensor(operand) or dtype(operand) not in MODEL_DTYPES:
+        return False
+    *own, width = (1,) * (len(shape(x)) - len(shape(operand))) + shape(operand)
+    while own and own[-1] == 1:
+        own.pop()
+    return (*own, width) == (*shape(x)[: len(own)], shape(x)[-1])
+
+
+def _unweighted_layer_norm(node: Any) -> tuple[fx.Node, float] | None:
+    for centred, root in _operands(node, "mul"):
+        if known_op(centred) != "sub" or known_op(root) != "rsqrt":
+            continue
+        wide, mean = centred.args
+        for variance, eps in _operands(source(root), "add"):
+            if (eps := constant(eps)) is not None and _are_moments(variance, mean, wide):
+                return before_widening(wide), float(eps)
+    return None
+
+
+def _are_moments(variance: Any, mean: Any, x: Any) -> bool:
+    if not all(is_tensor(each) for each in (variance, mean, x)):
+        return False
+    if any(each.target is not operator.getitem for each in (variance, mean)):
+        return False
+    both = source(mean)
+    if known_op(both) != "var_mean" or (variance.args, mean.args) != ((both, 0), (both, 1)):
+        return False
+    given = arguments(both)
+    is_of_x = before_widening(source(both)) is before_widening(x)
+    return is_of_x and given["correction"] == 0 and _is_over_rows(given, x)
+
+
+def _is_over_rows(given: dict[str, Any], x: fx.Node) -> bool:
+    return bool(given.get("keepdim")) and list(given["dim"] or ()) in ([-1], [len(shape(x)) - 1])
+
+
 def weight_and_offset(node: Any) -> tuple[Any, float]:
     """Gemma adds 1 to its weight."""
     if not is_tensor(node):
@@ -86,7 +148,7 @@ def _is_mean_square(mean: Any, x: fx.Node) -> bool:
     if known_op(mean) != "mean":
         return False
     given, square = arguments(mean), _before_casts(source(mean))
-    if not given.get("keepdim") or list(given["dim"] or ()) not in ([-1], [len(shape(x)) - 1]):
+    if not _is_over_rows(given, x):
         return False
     is_power = known_op(square) == "pow" and constant(square.args[1]) == 2
     factors = square.args[:1] if is_power else square.args if known_op(square) == "mul" else [None]
@@ -94,14 +156,43 @@ def _is_mean_square(mean: Any, x: fx.Node) -> bool:
 
 
 def with_residual(norm: Produced) -> Produced:
-    """The same norm, with the sum that it is taken of, if that is one."""
+    """The same norm, with the sum that it is taken of, if that is one. One term may be gated."""
     total = norm.x
-    for a, b in _operands(total, "add")[:1]:
-        if all(
-            is_tensor(x) and (shape(x), dtype(x)) == (shape(total), dtype(total)) for x in (a, b)
-        ):
-            return dataclasses.replace(norm, x=a, other=b, total=total)
+
+    def like_total(x: Any) -> fx.Node | None:
+        x = x if not is_tensor(x) or dtype(x) == dtype(total) else before_widening(x)
+        return x if is_tensor(x) and (shape(x), dtype(x)) == (shape(total), dtype(total)) else None
+
+    # The sum may be taken in a wider dtype, and then rounded once.
+    is_narrowed = is_float_cast(total) and dtype(source(total)) == torch.float32
+    pairs = _operands(source(total) if is_narrowed else total, "add")
+    for a, b in pairs:
+        for other, gate in _operands(b, "mul"):
+            x, other = like_total(a), like_total(other)
+            if x and other and _is_by_run(gate, total):
+                gate = before_widening(gate)
+                return dataclasses.replace(norm, x=x, other=other, gate=gate, total=total)
+    for a, b in pairs[:1]:
+        if (x := like_total(a)) and (other := like_total(b)):
+            return dataclasses.replace(norm, x=x, other=other, total=total)
     return norm
+
+
+def match_concat(result: fx.Node) -> Produced | None:
+    """Some channels as they are, and then an activation's."""
+    if known_op(result) != "cat":
+        return None
+    given, rank = arguments(result), len(shape(result))
+    if len(given["tensors"]) != 2 or given["dim"] % rank != rank - 1:
+        return None
+    prefix, activated = given["tensors"]
+    made = match_activation(activated)
+    if not made or {dtype(x) for x in (prefix, activated, made.x)} != {dtype(result)}:
+        return None
+    is_whole = len(shape(prefix)) == len(shape(activated)) == rank  # cat skips an empty 1-D tensor
+    width = shape(prefix)[-1]
+    fits = is_whole and width.is_Integer and width > 0 and width % PREFIX_STEP == 0
+    return dataclasses.replace(made, prefix=prefix) if fits else None
 
 
 def match_activation(result: fx.Node) -> Produced | None:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import operator
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from fa_fused.graph.nodes import (
@@ -24,6 +26,7 @@ from fa_fused.graph.nodes import (
     source,
 )
 from fa_fused.graph.vocabulary import known_op
+from fa_fused.match.linear import behind_reshapes
 from fa_fused.match.producers import before_widening
 from fa_kernels.kv_cache.spec import Rotation
 
@@ -31,7 +34,7 @@ from fa_kernels.kv_cache.spec import Rotation
 class Rope(NamedTuple):
     rotation: Rotation
     x: fx.Node
-    cos: fx.Node
+    cos: fx.Node  # if complex, both are the same table
     sin: fx.Node
 
 
@@ -46,6 +49,36 @@ class _Term(NamedTuple):
 
 
 def match_rope(result: fx.Node) -> Rope | None:
+    """Its ``x`` may be wider than ``result``: Inductor drops a rounding that is widened again."""
+    return _complex_product(result) or _real_terms(result)
+
+
+def _complex_product(result: fx.Node) -> Rope | None:
+    """Neighbouring channels as complex numbers, times a table."""
+    *leading, dim = shape(result)
+    pairs = behind_reshapes(source(result) if is_float_cast(result) else result)
+    if known_op(pairs) != "view_as_real" or known_op(product := source(pairs)) != "mul":
+        return None
+    if not dim.is_Integer or shape(product) != (*leading, dim / 2):
+        return None
+    for data, table in itertools.permutations(product.all_input_nodes, 2):
+        is_table = dtype(table) == torch.complex64 and _spans_channels(table, product)
+        if is_table and known_op(data) == "view_as_complex" and shape(data) == shape(product):
+            chain = [source(data)]
+            while keeps_order(chain[-1]) or before_widening(chain[-1]) is not chain[-1]:
+                chain.append(source(chain[-1]))
+            for x in reversed(chain):
+                if shape(x) == shape(result):
+                    return Rope(Rotation(int(dim) // 2, True, True), x, table, table)
+    return None
+
+
+def _spans_channels(table: fx.Node, product: fx.Node) -> bool:
+    """A symbolic size is never 1, so it cannot be broadcast."""
+    return any(size == shape(product)[-1] or not size.is_Integer for size in shape(table)[-1:])
+
+
+def _real_terms(result: fx.Node) -> Rope | None:
     try:
         tracer = _Tracer(result)
         channels = [
@@ -63,7 +96,7 @@ def match_rope(result: fx.Node) -> Rope | None:
     for compact in (False, True):
         rotation = Rotation(rotated // 2, interleaved=own[False].channel == 1, compact=compact)
         if channels == _channels_of(Rope(rotation, x, cos, sin), tracer.dim):
-            return Rope(rotation, x, cos, sin) if dtype(x) == dtype(result) else None
+            return Rope(rotation, x, cos, sin)
     return None
 
 
@@ -92,6 +125,7 @@ class _Tracer:
         self._shape, self._name = functools.cache(shape), functools.cache(known_op)
         self._arguments, self._narrow = functools.cache(arguments), functools.cache(before_widening)
         self._keeps_order = functools.cache(keeps_order)
+        self._spans_channels = functools.cache(_spans_channels)
 
     def _trailing_sizes(self, node: fx.Node) -> tuple[int, ...] | None:
         leading, trailing = shape(node)[: len(self._leading)], shape(node)[len(self._leading) :]
@@ -108,8 +142,14 @@ class _Tracer:
             return self._arithmetic(node, index)
         if name == "neg":
             return _negated(self.terms(source(node), index, in_product))
-        if name == "cat":
+        if name == "cat" and not self._joins_tokens(node):
             return self._concatenated(node, index, in_product)
+        if name == "slice_scatter" and not in_product:
+            return self._scattered(node, index)
+        if name == "copy" and not in_product and dtype(node) == dtype(self._result):
+            (copied,) = node.args[1:2]
+            if is_tensor(copied) and self._shape(copied) == self._shape(node):  # type: ignore[arg-type]
+                return self.terms(copied, index, False)  # type: ignore[arg-type]
         if name in ("slice", "select") and not is_whole:
             return self._part(node, index)
         if is_float_cast(node) and (self._narrow(node) is not node or node is self._result):
@@ -121,9 +161,13 @@ class _Tracer:
         if node.target is operator.getitem and self._name(split := source(node)) in (
             "split",
             "split_with_sizes",
+            "unbind",
         ):
             return self._piece(split, node.args[1], index)  # type: ignore[arg-type]
         raise NoMatch
+
+    def _joins_tokens(self, cat: fx.Node) -> bool:
+        return bool(self._arguments(cat)["dim"] % len(self._shape(cat)) < len(self._leading))
 
     def _axis(self, node: fx.Node, dim: int) -> int:
         axis = dim % len(self._shape(node)) - len(self._leading)
@@ -147,7 +191,7 @@ class _Tracer:
         if (
             len(index) != 1
             or self._shape(data) != self._shape(node)
-            or self._shape(table)[-1:] != self._shape(node)[-1:]
+            or not self._spans_channels(table, node)
         ):
             raise NoMatch
         terms = self.terms(data, index, True)
@@ -165,6 +209,17 @@ class _Tracer:
             position -= sizes[axis]
         raise NoMatch
 
+    def _scattered(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
+        """``whole[..., start:end:step] = piece``."""
+        given = self._arguments(node)
+        axis, edges = self._axis(node, given["dim"]), [given[x] for x in ("start", "end", "step")]
+        if any(isinstance(edge, fx.Node) for edge in edges):
+            raise NoMatch
+        written = range(int(self._shape(node)[given["dim"]]))[slice(*edges)]
+        if index[axis] not in written:
+            return self.terms(source(node), index, False)
+        return self.terms(given["src"], _with(index, axis, written.index(index[axis])), False)
+
     def _part(self, node: fx.Node, index: tuple[int, ...]) -> list[_Term]:
         given, whole = self._arguments(node), source(node)
         axis, sizes = self._axis(whole, given["dim"]), self._trailing(whole)
@@ -180,6 +235,8 @@ class _Tracer:
 
     def _piece(self, split: fx.Node, number: int, index: tuple[int, ...]) -> list[_Term]:
         axis = self._axis(source(split), self._arguments(split)["dim"])
+        if self._name(split) == "unbind":
+            return self.terms(source(split), (*index[:axis], number, *index[axis:]), True)
         earlier = split.meta["val"][:number]
         start = sum(int(piece.shape[len(self._leading) + axis]) for piece in earlier)
         return self.terms(source(split), _with(index, axis, start + index[axis]), True)

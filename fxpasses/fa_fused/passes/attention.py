@@ -14,6 +14,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.markers import MARKER
 from fa_fused.graph.nodes import NoMatch, source, value
 from fa_fused.match.attention import attention_nodes
+from fa_fused.match.consent import ends_in_fp8
 from fa_fused.match.mask import MaskProver
 from fa_fused.match.quant import Quant, Unfusable, match_quant
 from fa_fused.match.quant_results import quant_results, static_scale
@@ -109,6 +110,8 @@ class _Fuser:
             quant = match_quant(site.out, layout, width)
         except NoMatch as miss:
             return None, isinstance(miss, Unfusable), (str(miss),)
+        if quant is None and ends_in_fp8(site.out):
+            return None, True, ("its quant follows a split, a concat or a gate, and runs apart",)
         if quant is None:
             is_returned = fusability.is_returned(site.out)
             return None, False, (LEAVES_GRAPH if is_returned else "no FP8 quant follows",)

@@ -14,6 +14,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.nodes import NoMatch, arguments, keeps_order, shape, source, value
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.passes.linears import SITES
+from fa_fused.passes.lowering import is_plain_quant
 from fa_kernels.linear.op import LINEAR
 from fa_kernels.linear.profit import gains_by_quantizing
 from fa_kernels.linear.spec import BLOCK, LinearInputs
@@ -43,6 +44,8 @@ def _own_quant(node: fx.Node) -> fx.Node:
     quant = source(codes)
     given, (rows, depth) = arguments(quant), shape(inputs.x)
     if given["backend"] != "cuda" or given["producer"] not in (None, "rms_norm"):
+        raise NoMatch
+    if not is_plain_quant(quant):
         raise NoMatch
     if shape(codes) != (rows, depth) or not (rows.is_Integer and depth.is_Integer):
         raise NoMatch
@@ -79,7 +82,7 @@ def only_feeds(node: fx.Node, linear: fx.Node) -> bool:
 def _fuse(builder: Builder, node: fx.Node, quant: fx.Node) -> str:
     given, inputs = arguments(quant), LinearInputs.from_flat(*node.args)
     x_scale = inputs.x_scale if QuantScheme.parse(given["scheme"]).is_static else None
-    inputs = LinearInputs(given["x"], x_scale, inputs.weights, *quant.args[1:])
+    inputs = LinearInputs(given["x"], x_scale, inputs.weights, *quant.args[1:4])
     builder.anchor = node
     options = {name: given[name] for name in QUANT_OPTIONS}
     fused = builder.call_anew(LINEAR, *inputs.flat(), **node.kwargs, **options)

@@ -15,13 +15,20 @@ from fa_fused.common.config import Settings
 from fa_fused.common.report import QuantSite
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, dtype, is_fp8_cast, shape, value
+from fa_fused.graph.nodes import NoMatch, arguments, dtype, is_fp8_cast, shape, value
 from fa_fused.match.lone_quant import LoneQuant, match_lone_quant
-from fa_fused.match.producers import Produced, match_activation, match_norm, with_residual
+from fa_fused.match.producers import (
+    Produced,
+    match_activation,
+    match_concat,
+    match_modulated_norm,
+    match_norm,
+    with_residual,
+)
 from fa_fused.passes.sharing import SHARED
 from fa_kernels.quant.dispatch import fastest_quant, unsupported_quant
 from fa_kernels.quant.op import QUANTIZE
-from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW
+from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW, Producer
 
 KEEPS_QUANT = "fa_fused_keeps_quant"  # in an attention result's meta: its quant is the site's
 
@@ -90,19 +97,21 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
         if not fusability.is_read_from_memory(quant.codes):
             raise NoMatch("Inductor fuses it with what uses its codes")
 
-    x, other, weight = (made.x, made.other, made.weight) if made else (quant.x, None, None)
-    rows = [operand and _as_rows(builder, operand, quant.width) for operand in (x, other)]
+    steps = made or Produced(Producer(""), quant.x)
+    x, by_row = steps.x, (steps.x, steps.other, steps.prefix)
+    width = None if steps.prefix else quant.width
+    rows = [operand and _as_rows(builder, operand, width) for operand in by_row]
     if settings.quant_backend == "auto" and quant.codes is not None:
-        for operand, view in zip((x, other), rows, strict=True):
+        for operand, view in zip(by_row, rows, strict=True):
             if operand and view and not _is_dense_view(view, operand):
                 raise NoMatch("its input is not laid out in rows, and Inductor transposes faster")
     options = {"scheme": str(quant.scheme), "backend": choice.backend, "emulate": choice.emulate}
     if made:
         producer = dataclasses.replace(made.producer, rounds=dtype(quant.x) == dtype(x))
         options |= {"producer": producer.kind} | dict(list(vars(producer).items())[1:])
-    node = builder.call_anew(
-        QUANTIZE, rows[0], quant.scale_or_bound, rows[1], weight, **options, strict=settings.strict
-    )
+    by_run = [each and _as_runs(builder, each) for each in (steps.weight, steps.gate, steps.shift)]
+    tensors = rows[0], quant.scale_or_bound, rows[1], *by_run, rows[2]
+    node = builder.call_anew(QUANTIZE, *tensors, **options, strict=settings.strict)
     results = quant.results(builder.item(node, 0), builder.item(node, 1))
     if made and made.total:
         results[made.total] = builder.reshape(builder.item(node, 2), shape(made.total))
@@ -112,13 +121,29 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
 
 
 def _name(made: Produced) -> str:
-    if made.other is None:
-        return made.producer.kind
-    return "add + rms_norm" if made.producer.is_norm else f"{made.producer.kind} * x"
+    kind = made.producer.kind
+    if made.producer.is_norm:
+        added = made.other and ("gated add" if made.gate else "add")
+        return " + ".join(filter(None, (added, kind, made.shift and "shift")))  # type: ignore[arg-type]
+    return kind + " * x" * bool(made.other) + " + concat" * bool(made.prefix)
 
 
-def _as_rows(builder: Builder, x: fx.Node, width: int) -> fx.Node:
-    return builder.reshape(x, [sympy.prod(shape(x)) / width, sympy.Integer(width)])
+def _as_rows(builder: Builder, x: fx.Node, width: int | None = None) -> fx.Node:
+    size = shape(x)[-1] if width is None else sympy.Integer(width)
+    return builder.reshape(x, [sympy.prod(shape(x)) / size, size])
+
+
+def _as_runs(builder: Builder, x: fx.Node) -> fx.Node:
+    is_one_run = all(size == 1 for size in shape(x)[:-1])
+    return builder.reshape(x, shape(x)[-1:]) if is_one_run else _as_rows(builder, x)
+
+
+def is_plain_quant(node: fx.Node) -> bool:
+    """Whether a quant node has only the steps that a linear node can take over."""
+    given = arguments(node)
+    is_by_run = given["weight"] is not None and len(shape(given["weight"])) == 2
+    has_more = is_by_run or any(given[name] for name in ("gate", "shift", "prefix"))
+    return not has_more and given["producer"] != "layer_norm"
 
 
 def _is_dense_view(rows: fx.Node, x: fx.Node) -> bool:
@@ -127,21 +152,36 @@ def _is_dense_view(rows: fx.Node, x: fx.Node) -> bool:
 
 def _producer(quant: LoneQuant) -> Produced | None:
     """One that serves only this quant, and that Inductor would not fuse with more."""
-    made = quant.is_only_use and (match_norm(quant.x) or match_activation(quant.x))
-    if not made or dtype(quant.x) not in (dtype(made.x), torch.float32):
+    matchers = match_norm, match_modulated_norm, match_activation, match_concat
+    found = filter(None, (match(quant.x) for match in matchers if quant.is_only_use))
+    return next(filter(None, (_worth_fusing(quant, made) for made in found)), None)
+
+
+def _worth_fusing(quant: LoneQuant, made: Produced) -> Produced | None:
+    if dtype(quant.x) not in (dtype(made.x), torch.float32):
         return None
     if dtype(made.x) not in MODEL_DTYPES:
         return None
-    operands = [operand for operand in (made.x, made.other) if operand]
-    inside = fusability.between(operands, quant.x, [made.weight])
+    operands = [operand for operand in (made.x, made.other, made.prefix) if operand]
+    inside = fusability.between(operands, quant.x, [made.weight, made.shift])
     if not fusability.is_closed(inside, quant.x):
         return None
-    if made.producer.is_norm:
-        is_whole_row = shape(made.x)[-1] == quant.width <= WIDEST_ROW
+    if made.producer.is_norm or made.prefix:
+        is_whole_row = shape(quant.x)[-1] == quant.width <= WIDEST_ROW
         if not is_whole_row or quant.scheme.group_size not in (0, *LANE_GROUPS):
             return None
-        summed = with_residual(made)
-        parts = summed.x, summed.other
-        if summed.total and all(x and fusability.is_stored_anyway(x, [made.x]) for x in parts):
+    operands += _as_large_as(quant.x, made.weight, made.shift)
+    if not all(fusability.is_stored_anyway(x, inside) for x in operands if x is not made.x):
+        return None
+    if made.producer.is_norm and (summed := with_residual(made)).other:
+        parts = [summed.x, summed.other, *_as_large_as(quant.x, summed.gate)]
+        adding = fusability.between(parts, made.x, [summed.gate])
+        if all(fusability.is_stored_anyway(x, adding) for x in parts):
             return summed
-    return made if all(fusability.is_stored_anyway(x, inside) for x in operands) else None
+    return made if fusability.is_stored_anyway(made.x, inside) else None
+
+
+def _as_large_as(x: fx.Node, *by_run: fx.Node | None) -> list[fx.Node]:
+    """Those with a row for each of several rows. A smaller one costs little to store."""
+    whole = [each for each in by_run if each and shape(each) == shape(x)]
+    return whole if any(size != 1 for size in shape(x)[:-1]) else []

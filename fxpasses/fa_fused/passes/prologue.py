@@ -31,6 +31,8 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
+from fa_fused.match.streams import real_tables
+from fa_fused.passes.streams import fuse_streams
 from fa_kernels.attention.op import ATTENTION
 from fa_kernels.common.layout import power_of_two
 from fa_kernels.kv_cache.op import (
@@ -45,7 +47,8 @@ from fa_kernels.kv_cache.spec import Rotation
 
 _DENSE_AXES: Axes = (0, 1, 2, 3)
 _PAGED_AXES: Axes = (None, 1, 0, 2)
-_TABLE_OPS = ("cat", "convert_element_type", "cos", "sin", "index", "repeat")
+_TABLE_OPS = {"cat", "convert_element_type", "cos", "sin", "index", "repeat"}
+_TABLE_OPS |= {"full", "polar", "view_as_real"}
 
 
 class _Rotated(NamedTuple):
@@ -73,8 +76,11 @@ def fuse_prologue(
     sites = []
     for site, node in attention:
         route = {"emulate": site.emulated_target, "strict": settings.strict}
-        fused = _fuse(builder, node, route) if node and settings.fuse_prologue else None
-        sites.append(dataclasses.replace(site, prologue=fused))
+        try:
+            fused = _fuse(builder, node, route) if node and settings.fuse_prologue else None
+            sites.append(dataclasses.replace(site, prologue=fused))
+        except NoMatch as miss:
+            sites.append(dataclasses.replace(site, prologue_reason=str(miss)))
     return sites
 
 
@@ -87,8 +93,12 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     store = (_fp8_cache_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)
     new_k = store.k if store else k
     queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
-    if not queries or not keys or not _are_alike(queries, keys) or not (store or is_dense):
-        return None
+    if not queries or not keys or not _are_alike(queries, keys):
+        if store or not is_dense:
+            raise NoMatch("Q and the new K are not rotated alike, straight from their projections")
+        return fuse_streams(builder, q, k, route)
+    if not (store or is_dense):
+        raise NoMatch("no append_kv in this graph writes the cache")
     tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}
     tensors |= {"q_weight": queries.weight, "k_weight": keys.weight}  # type: ignore[dict-item]
     options = vars(queries.rotation) | route | {"heads_first": is_dense and is_heads_first(q)}
@@ -101,10 +111,7 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
         node, store = builder.call_anew(ROPE, *tensors.values(), **options), None
         results = {new_k: _like(builder, builder.item(node, 1), new_k)}
     results[q] = _like(builder, builder.item(node, 0), q)
-    try:
-        builder.replace(results)
-    except NoMatch:
-        return None
+    builder.replace(results)
     steps = queries.rotation.eps is not None and "norm", "rope", store and "cache write"
     return " + ".join(step for step in steps if step)
 
@@ -171,11 +178,9 @@ def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
     inside = fusability.between([x], tensor, (rope.cos, rope.sin, weight))
     if not fusability.is_in_memory(x) or not fusability.is_closed(inside, tensor):
         return None
-    cos, sin = (arranged(builder, table, axes, rank) for table in (rope.cos, rope.sin))
-    is_plain = dtype(x) == dtype(tensor) and (weight is None or value(weight).is_contiguous())
-    is_plain &= all(dtype(table).is_floating_point for table in (cos, sin))
-    if not is_plain or (shape(cos)[1], shape(sin)[1]) != (1, 1):
+    if dtype(x) != dtype(tensor) or not (weight is None or value(weight).is_contiguous()):
         return None
+    cos, sin = real_tables(builder, rope, axes, rank)
     return _Rotated(rotation, arranged(builder, x, x_axes, len(shape(x))), cos, sin, weight)
 
 

@@ -15,6 +15,7 @@ from fa_fused.graph.nodes import NoMatch, arguments, dtype, shape, value
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.passes.linear_quants import QUANT_OPTIONS, only_feeds
 from fa_fused.passes.linears import is_constant
+from fa_fused.passes.lowering import is_plain_quant
 from fa_fused.vllm.linear_op import VLLM_LINEAR
 from fa_fused.vllm.nodes import maker_of, name_of, results_of
 from fa_kernels.linear.dispatch import unsupported_linear
@@ -90,7 +91,8 @@ def _own_quant(matmul: fx.Node) -> fx.Node | None:
     scheme = QuantScheme.parse(arguments(quant)["scheme"])
     has_scales = scheme.is_static or maker_of(x_scale, 1) is quant
     is_own = all(maker_of(item, 2) or only_feeds(item, matmul) for item in quant.users)
-    return quant if has_scales and is_own and scheme.granularity != "group" else None
+    fits = is_plain_quant(quant) and scheme.granularity != "group"
+    return quant if has_scales and is_own and fits else None
 
 
 def _take_quant(call: _Call, quant: fx.Node) -> None:

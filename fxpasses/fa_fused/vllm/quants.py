@@ -21,7 +21,7 @@ from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW
 
 _NORMS = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"
-_TENSORS = "x", "given", "other", "weight"
+_TENSORS = "x", "given", "other", "weight", "gate", "shift", "prefix"
 
 
 def lower_quants_and_norms(builder: Builder, settings: Settings) -> list[str]:

@@ -47,7 +47,8 @@ class Rotation:
 class Tables(NamedTuple):
     rotation: Rotation
     cos: Operand  # [batch or 1, 1, tokens or 1, entries]
-    sin: Operand
+    sin: Operand  # both are None if nothing is rotated
+    spans_heads: bool = False  # the norm is over a token's heads together, and so is its weight
 
 
 class Write(NamedTuple):

@@ -70,7 +70,7 @@ def in_rows(
         x, other = (each and _groups_as_rows(plan, each, size) for each in (x, other))
         scheme = dataclasses.replace(scheme, granularity="token", group_size=0)
     width = x.shape[1] if len(x.shape) == 2 else x.shape[2] * x.shape[3]
-    rows = x.numel() // width
+    rows, width = x.numel() // width, width + inputs.prefix_width
     if len(x.shape) == 4 and x.is_contiguous() and (other is None or other.is_contiguous()):
         x, other = (each and each.view(rows, width) for each in (x, other))
     scope: Any = scheme.granularity

@@ -55,7 +55,8 @@ def _results(empty: Empty, outputs: QuantOutputs) -> tuple[Any, ...]:
 
 # ``given`` is `QuantInputs.scale_or_bound`. Exported programs store the name, so it stays.
 QUANTIZE = define(
-    "quantize(Tensor x, Tensor? given, Tensor? other, Tensor? weight, *, str scheme,"
+    "quantize(Tensor x, Tensor? given, Tensor? other, Tensor? weight, Tensor? gate=None,"
+    " Tensor? shift=None, Tensor? prefix=None, *, str scheme,"
     " str? producer=None, float eps=0.0, float weight_offset=0.0, bool rounds=True,"
     " str backend='auto', str? emulate=None, bool strict=False) -> (Tensor, Tensor, Tensor)",
     planned(_plan),

@@ -59,12 +59,23 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float)
     return normed if weight is None else normed * (weight.float() + weight_offset)
 
 
+def _by_row(by_run: Tensor | None, rows: int) -> Tensor | None:
+    if by_run is None:
+        return None
+    by_run = by_run.float()
+    return by_run if by_run.dim() == 1 else by_run.repeat_interleave(rows // len(by_run), 0)
+
+
 def produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> Tensor:
-    x, _, other, weight = inputs
+    x, other = inputs.x, inputs.other
     if producer.is_norm:
+        weight, gate, shift = (_by_row(each, len(x)) for each in inputs[3:6])
         if other is not None and total is not None:
-            x = total.copy_(x + other)
-        values = rms_norm(x, weight, producer.eps, producer.weight_offset)
+            x = total.copy_(x + (other if gate is None else other * gate))
+        values = x.float()
+        values = values - values.mean(1, keepdim=True) if producer.kind == "layer_norm" else values
+        values = rms_norm(values, weight, producer.eps, producer.weight_offset)
+        values = values if shift is None else values + shift
     else:
         approximate = "tanh" if producer.kind == "gelu_tanh" else "none"
         values = x.float()
@@ -72,6 +83,7 @@ def produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> T
             F.silu(values) if producer.kind == "silu" else F.gelu(values, approximate=approximate)
         )
         values = values if other is None else values * other
+        values = values if inputs.prefix is None else torch.cat([inputs.prefix, values], 1)
     return values.to(x.dtype) if producer.rounds else values
 
 

@@ -11,18 +11,21 @@ from fa_kernels.common.layout import Empty
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.buffer import Operand
 
-PRODUCERS = ("rms_norm", "silu", "gelu", "gelu_tanh")
+NORMS = ("rms_norm", "layer_norm")
+PRODUCERS = (*NORMS, "silu", "gelu", "gelu_tanh")
 WIDEST_ROW = 32768  # that a block can hold on chip
 LANE_GROUPS = (16, 32, 64, 128, 256, 512)  # sizes whose amax stays within a warp
 AMAX_PROGRAMS = 1024
+PREFIX_STEP = 16  # no thread's neighbours may lie on both sides of its end
 
 
 @dataclasses.dataclass(frozen=True)
 class Producer:
     """Work on ``x`` that is done in the same pass, in fp32.
 
-    ``rms_norm`` gives ``norm(x + other) * (weight + weight_offset)``, and also returns that sum.
-    An activation gives ``activation(x) * other``. ``other`` and ``weight`` may be absent.
+    A norm gives ``norm(x + other * gate) * (weight + weight_offset) + shift``, and also returns the
+    sum under it. An activation gives ``cat(prefix, activation(x) * other)``. Each operand but ``x``
+    is a step of its own, and may be absent.
     """
 
     kind: str
@@ -32,14 +35,31 @@ class Producer:
 
     @property
     def is_norm(self) -> bool:
-        return self.kind == "rms_norm"
+        return self.kind in NORMS
 
 
 class QuantInputs(NamedTuple):
     x: Operand  # [rows, width], or [outer, inner, chunks, dim] for outer * inner rows
     scale_or_bound: Operand = None  # fp32: the static scale, or else an upper bound on the amax
     other: Operand = None  # shaped like x
-    weight: Operand = None  # [width]
+    # These three are [width], or [runs, width] for equal runs of rows, such as a batch's samples.
+    weight: Operand = None
+    gate: Operand = None
+    shift: Operand = None
+    prefix: Operand = None  # [rows, a multiple of PREFIX_STEP], in the dtype of x
+
+    @property
+    def prefix_width(self) -> int:
+        return 0 if self.prefix is None else int(self.prefix.shape[1])
+
+    def steps_by_run(self, rows: int) -> list[tuple[int, int, int]]:
+        """For ``weight``, ``gate`` and ``shift``: the rows of a run, and the two strides."""
+        return [
+            (rows // x.shape[0], *x.strides)
+            if x and len(x.shape) == 2
+            else (rows, 0, x.strides[0] if x else 0)
+            for x in self[3:6]
+        ]
 
 
 class QuantOutputs(NamedTuple):
@@ -47,7 +67,7 @@ class QuantOutputs(NamedTuple):
 
     codes: Operand
     scales: Operand  # empty under a static scheme
-    total: Operand = None  # x + other, under a norm
+    total: Operand = None  # the sum under a norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +102,9 @@ def empty_quant_outputs(
 ) -> QuantOutputs:
     x = inputs.x
     has_total = producer is not None and producer.is_norm and inputs.other is not None
+    width = x.shape[1] + inputs.prefix_width
     return QuantOutputs(
-        empty(x.shape, dtype=scheme.dtype),
-        empty(scheme.scale_shape(x.shape[:1], x.shape[1]), dtype=torch.float32),
+        empty((x.shape[0], width, *x.shape[2:]), dtype=scheme.dtype),
+        empty(scheme.scale_shape(x.shape[:1], width), dtype=torch.float32),
         empty(x.shape, dtype=x.dtype) if has_total else None,
     )

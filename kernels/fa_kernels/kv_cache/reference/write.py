@@ -11,10 +11,14 @@ from fa_kernels.quant.reference import cast_without_overflow, rms_norm, saturati
 
 
 def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
-    rotation, cos, sin = tables
+    rotation, cos, sin, spans_heads = tables
     pairs, values = rotation.pairs, x.to(torch.float32, copy=True)
     if rotation.eps is not None:
-        values = rms_norm(x, weight, rotation.eps, rotation.weight_offset)
+        rows = x.transpose(1, 2).flatten(2 if spans_heads else 3)
+        values = rms_norm(rows, weight, rotation.eps, rotation.weight_offset)
+        values = values.reshape(x.transpose(1, 2).shape).transpose(1, 2)
+    if not pairs:
+        return cast_without_overflow(values, x.dtype)
     a, b = slice(pairs), slice(pairs, 2 * pairs)
     if rotation.interleaved:
         a, b = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)

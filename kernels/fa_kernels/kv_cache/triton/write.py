@@ -23,7 +23,7 @@ from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.triton_launch import launch
 
-_BLOCK_HEADS = tl.constexpr(8)
+_BLOCK_HEADS = 8  # unless a norm spans all
 
 
 @triton.jit
@@ -56,30 +56,49 @@ def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: t
 
 
 @triton.jit
+def _norm_factor(squares, eps, COUNT: tl.constexpr, SPANS: tl.constexpr):
+    """From each head's sum of squares."""
+    if SPANS:
+        squares = tl.broadcast_to(tl.sum(squares, 0, keep_dims=True), squares.shape)
+    return tl.rsqrt(squares * (1.0 / COUNT) + eps)[:, None]
+
+
+@triton.jit
 def _write_heads(
     x, x_strides, out, out_strides, scale, scale_strides, weight, centre, limit,
     batch, token, tokens, block, slots, cos, cos_stride, sin, sin_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, PLACE: tl.constexpr, PAGE: tl.constexpr,
     PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, PADDED_REST: tl.constexpr, PACKS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
     MODEL: tl.constexpr = x.dtype.element_ty
-    heads = (block * _BLOCK_HEADS + tl.arange(0, _BLOCK_HEADS)[:, None]).to(tl.int64)
+    heads = (block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]).to(tl.int64)
     valid = heads < HEADS
     rows = x + batch * x_strides[0] + heads * x_strides[1] + token * x_strides[2]
     others = 2 * PAIRS + tl.arange(0, PADDED_REST)[None, :]
     rest = tl.load(rows + others * x_strides[3], valid & (others < DIM), 0.0).to(tl.float32)
+    one = tl.full((1, 1), True, tl.int1)
     if PAIRS > 0:
         a, b = _load_pairs(rows, x_strides[3], valid, PAIRS, PADDED_PAIRS, STEP)
-        one = tl.full((1, 1), True, tl.int1)
+    if eps is not None:
+        squares = tl.sum(rest * rest, 1)
+        if PAIRS > 0:
+            squares = tl.sum(a * a + b * b, 1) + squares
+        factor = _norm_factor(squares, eps, HEADS * DIM if SPANS else DIM, SPANS)
+        rest *= factor
+    if weight is not None:
+        has_weight = valid if SPANS else one
+        if SPANS:
+            weight += heads * DIM
+        for_rest = tl.load(weight + others, has_weight & (others < DIM), 0.0)
+        rest *= for_rest.to(tl.float32) + WEIGHT_OFFSET
+    if PAIRS > 0:
         if eps is not None:
-            squares = tl.sum(a * a + b * b, 1) + tl.sum(rest * rest, 1)
-            factor = tl.rsqrt(squares * (1.0 / DIM) + eps)[:, None]
-            a, b, rest = a * factor, b * factor, rest * factor
+            a, b = a * factor, b * factor
         if weight is not None:
-            for_a, for_b = _load_pairs(weight, 1, one, PAIRS, PADDED_PAIRS, STEP)
+            for_a, for_b = _load_pairs(weight, 1, has_weight, PAIRS, PADDED_PAIRS, STEP)
             a, b = a * (for_a + WEIGHT_OFFSET), b * (for_b + WEIGHT_OFFSET)
-            rest *= tl.load(weight + others, others < DIM, 0.0).to(tl.float32) + WEIGHT_OFFSET
         cos_a, cos_b = _load_pairs(cos, cos_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
         sin_a, sin_b = _load_pairs(sin, sin_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
@@ -98,7 +117,7 @@ def _write_heads(
         whole = rest
         if PAIRS > 0:
             both = tl.join(a, b) if STEP == 2 else tl.permute(tl.join(a, b), (0, 2, 1))
-            whole = without_overflow(tl.reshape(both, (_BLOCK_HEADS, DIM)), MODEL)
+            whole = without_overflow(tl.reshape(both, (BLOCK_HEADS, DIM)), MODEL)
             whole = whole.to(MODEL).to(tl.float32)
         if centre is not None:
             centre += (batch * HEADS + heads) * (CENTRES * DIM)
@@ -113,7 +132,7 @@ def _write_heads(
             _store(rows, others, valid & (others < DIM), rest, divisor, MODEL, QUANT)
         if PAIRS > 0 and STEP == 2:
             channels = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
-            both = tl.reshape(tl.join(a, b), (_BLOCK_HEADS, 2 * PADDED_PAIRS))
+            both = tl.reshape(tl.join(a, b), (BLOCK_HEADS, 2 * PADDED_PAIRS))
             _store(rows, channels, valid & (channels < 2 * PAIRS), both, divisor, MODEL, QUANT)
         elif PAIRS > 0:
             channels = tl.arange(0, PADDED_PAIRS)[None, :]
@@ -133,7 +152,7 @@ def heads_kernel(
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q_BLOCKS: tl.constexpr,
     KV_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
-    PDL: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(PDL)
     block, flat_token = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
@@ -150,7 +169,7 @@ def heads_kernel(
                 q_limit, batch, token, tokens, block, slots,
                 cos, cos_strides[3], sin, sin_strides[3], eps,
                 Q.heads, Q.dim, tl.constexpr(Q.place), Q.page, PAIRS, PADDED_PAIRS, Q.padded_rest,
-                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS,
             )  # fmt: skip
     elif block < Q_BLOCKS + KV_BLOCKS:
         _write_heads(
@@ -158,7 +177,7 @@ def heads_kernel(
             k_limit, batch, token, tokens, block - Q_BLOCKS, slots,
             cos, cos_strides[3], sin, sin_strides[3], eps,
             K.heads, K.dim, tl.constexpr(K.place), K.page, PAIRS, PADDED_PAIRS, K.padded_rest,
-            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT,
+            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS,
         )  # fmt: skip
     elif v is not None:
         _write_heads(
@@ -166,7 +185,7 @@ def heads_kernel(
             v_limit, batch, token, tokens, block - Q_BLOCKS - KV_BLOCKS, slots,
             None, 0, None, 0, None,
             V.heads, V.dim, tl.constexpr(V.place), V.page, 0, 1, V.padded_rest,
-            V.packs, 0, 0, 0.0, QUANT,
+            V.packs, 0, 0, 0.0, QUANT, BLOCK_HEADS, False,
         )  # fmt: skip
 
 
@@ -204,10 +223,12 @@ def write_heads(
     tables: Tables | None,
 ) -> None:
     """Only Q and K are rotated. Rows of each ``out``, and each ``weight``, are dense."""
-    rotation, cos, sin = tables or (Rotation(0), None, None)
+    rotation, cos, sin, spans_heads = tables or Tables(Rotation(0), None, None)
+    block_heads = power_of_two(k.x.shape[1]) if spans_heads else _BLOCK_HEADS
+    warps = min(max(block_heads * k.x.shape[3] // 1024, 2), 16) if spans_heads else 2
     writes = zip((q, k, v), (rotation.pairs, rotation.pairs, 0), strict=True)
     arguments, shapes = zip(*(_arguments(*pair) for pair in writes), strict=True)
-    blocks = [ceil_div(shape.heads, _BLOCK_HEADS.value) if shape else 0 for shape in shapes]
+    blocks = [ceil_div(shape.heads, block_heads) if shape else 0 for shape in shapes]
     batch, _, tokens, _ = k.x.shape
     assert k.centre is None or k.centre.shape[2] == CENTRES.value
     step = 2 if rotation.interleaved else 1
@@ -219,8 +240,8 @@ def write_heads(
         Q=shapes[0], K=shapes[1], V=shapes[2], Q_BLOCKS=blocks[0], KV_BLOCKS=blocks[1],
         BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
         STEP=step, TABLE_STEP=0 if rotation.compact else step,
-        WEIGHT_OFFSET=rotation.weight_offset,
+        WEIGHT_OFFSET=rotation.weight_offset, BLOCK_HEADS=block_heads, SPANS=spans_heads,
         QUANT=quant_constant(CACHE_SCHEME if k.packs else QuantScheme("static")),
-        num_warps=4 if k.packs else 2,
+        num_warps=4 if k.packs else warps,
         debug=k.place in ("position", "run"), sanitize_overflow=False,
     )  # fmt: skip

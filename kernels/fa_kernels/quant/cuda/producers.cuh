@@ -1,7 +1,7 @@
 // The kinds of work that may come before a quant, and the activations among them.
 #pragma once
 
-enum Producer { NONE = -1, RMS_NORM, SILU, GELU, GELU_TANH };  // as in PRODUCERS
+enum Producer { NONE = -1, RMS_NORM, LAYER_NORM, SILU, GELU, GELU_TANH };  // as in PRODUCERS
 
 template <int KIND> INLINE float activated(float x) {
   if (KIND == GELU) return 0.5f * x * (1.0f + erff(x * 0.7071067811865476f));

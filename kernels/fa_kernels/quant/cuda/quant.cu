@@ -11,12 +11,15 @@ struct Params {
   const Model* x;
   const Model* other;
   const Weight* weight;
+  const Gate* gate;
+  const Shift* shift;
+  const Model* prefix;
   const float* scale_or_bound;  // the static scale, or else an upper bound on the amax
   Model* total;
   Out* codes;
   float* scales;
   float* partials;
-  i64 x_strides[2], other_strides[2], weight_stride, rows;
+  i64 x_strides[2], other_strides[2], prefix_strides[2], steps_by_run[9], weight_stride, rows;
   int blocks_a_scale, partials_a_scale;
   float eps;
 };
@@ -39,7 +42,7 @@ INLINE void find_amax(const Params& p) {
   for (int block = blockIdx.x % p.partials_a_scale; block < p.blocks_a_scale;
        block += p.partials_a_scale) {
     amax = max_nan(amax, Share(p, first + block, false).amax());
-    if (PRODUCER == RMS_NORM) __syncthreads();  // the next block uses the same slot
+    if (NORMS) __syncthreads();  // the next block uses the same slots
   }
   amax = across_threads<THREADS>(amax, MaxNan(), 1);
   if (threadIdx.x == 0) p.partials[blockIdx.x] = amax;

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fa_kernels.common.layout import as_float32, ceil_div, power_of_two
+from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, power_of_two
 from fa_kernels.quant.cuda.steps import quant_constants
 from fa_kernels.quant.spec import (
     AMAX_PROGRAMS,
@@ -59,18 +59,24 @@ def _is_aligned(x: Buffer | None) -> bool:
 
 def row_constants(spec: QuantSpec, inputs: QuantInputs, elements: int) -> Constants:
     """For rows.cuh, which also needs THREADS, LANES, REPEATS and ROW_VECTORS."""
-    x, scale_or_bound, other, weight = inputs
+    x, scale_or_bound, other, weight, gate, shift, _ = inputs
     producer = spec.producer or Producer("", rounds=False)
     return {
         **quant_constants(spec.scheme, x.dtype),
-        "Weight": x.dtype if weight is None else weight.dtype,
+        "Weight": (weight or x).dtype,
+        "Gate": (gate or x).dtype,
+        "Shift": (shift or x).dtype,
         "WIDTH": spec.width,
         "ELEMENTS": elements,
-        "ALIGNED": spec.width % elements == 0 and all(map(_is_aligned, (x, other, weight))),
+        "ALIGNED": spec.width % elements == 0 and all(map(_is_aligned, (x, *inputs[2:]))),
         "PRODUCER": PRODUCERS.index(producer.kind) if spec.producer else -1,
         "HAS_SCALE_OR_BOUND": scale_or_bound is not None,
         "HAS_OTHER": other is not None,
         "HAS_WEIGHT": weight is not None,
+        "HAS_GATE": gate is not None,
+        "HAS_SHIFT": shift is not None,
+        "BY_RUN": weight is not None and len(weight.shape) == 2,
+        "PREFIX": inputs.prefix_width,
         "WEIGHT_OFFSET": float(producer.weight_offset),
         "ROUNDS": producer.rounds,
         "SCOPE": _SCOPES.index(spec.scope),
@@ -78,8 +84,12 @@ def row_constants(spec: QuantSpec, inputs: QuantInputs, elements: int) -> Consta
 
 
 def row_params(spec: QuantSpec, inputs: QuantInputs, total: Buffer | None) -> dict[str, Any]:
-    x, _, other, weight = inputs
-    return inputs._asdict() | {
+    x, scale_or_bound, other, weight = inputs[:4]
+    return {
+        "x": x,
+        "scale_or_bound": scale_or_bound,
+        "other": other,
+        "weight": weight,
         "total": total,
         "x_strides": x.stride(),
         "other_strides": (0, 0) if other is None else other.stride(),
@@ -109,6 +119,11 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
             count,
             tiling["THREADS"],
             **row_params(spec, inputs, outputs.total),
+            gate=inputs.gate,
+            shift=inputs.shift,
+            prefix=inputs.prefix,
+            prefix_strides=broadcast_strides(inputs.prefix, 2),
+            steps_by_run=[step for steps in inputs.steps_by_run(spec.rows) for step in steps],
             codes=outputs.codes,
             scales=outputs.scales,
             partials=partials,

@@ -5,11 +5,16 @@
 // all rows, ROW_VECTORS to a row, and each LANES threads take LANES * REPEATS of them in a run.
 // Where a scale or a norm spans a row, that run is the row.
 //
-// Constants: those of `row_constants`. `Params` needs the fields of `row_params`.
+// Constants: those of `row_constants`. `Params` needs the fields of `row_params`, and for a
+// gate, a shift, a weight BY_RUN or a PREFIX those that quant.cu adds.
 #pragma once
 
 #include "quant/cuda/producers.cuh"
 #include "quant/cuda/steps.cuh"
+
+constexpr bool NORMS = PRODUCER == RMS_NORM || PRODUCER == LAYER_NORM;
+
+enum ByRun { WEIGHT, GATE, SHIFT };
 
 enum Scope { STATIC, GROUP, ROW, TWO_PASS };
 
@@ -17,13 +22,13 @@ enum Scope { STATIC, GROUP, ROW, TWO_PASS };
 template <class T> struct Words {
   Vector<u32, ELEMENTS * sizeof(T) / 4> words = {};
 
-  INLINE void load(const T* row, int column, i64 stride, bool exists) {
+  INLINE void load(const T* row, int column, i64 stride, bool exists, int width = WIDTH) {
     if constexpr (ALIGNED) {
       if (exists) words = *(const decltype(words)*)(row + column);
     } else {
       UNROLL
       for (int i = 0; i < ELEMENTS; i++) {
-        if (!exists || column + i >= WIDTH) continue;
+        if (!exists || column + i >= width) continue;
         const T value = row[(column + i) * stride];
         if constexpr (same<T, float>) words.at[i] = __float_as_uint(value);
         else words.at[i / 2] |= u32(value.bits) << 16 * (i % 2);
@@ -99,37 +104,79 @@ struct Share {
 
   template <class Params> INLINE Share(const Params& p, i64 block, bool stores_total) {
     Words<Model> x[REPEATS], other[REPEATS];
+    Words<Gate> gate[REPEATS];
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
       const Place at(p, block, r);
       row[r] = at.row, column[r] = at.column, exists[r] = at.exists;
-      x[r].load(p.x + row[r] * p.x_strides[0], column[r], p.x_strides[1], exists[r]);
-      if (HAS_OTHER)
-        other[r].load(p.other + row[r] * p.other_strides[0], column[r], p.other_strides[1],
-                      exists[r]);
+      const int own = column[r] - PREFIX;
+      const bool is_own = exists[r] && !in_prefix(r);
+      x[r].load(p.x + row[r] * p.x_strides[0], own, p.x_strides[1], is_own, WIDTH - PREFIX);
+      if (HAS_OTHER) {
+        const Model* from = p.other + row[r] * p.other_strides[0];
+        other[r].load(from, own, p.other_strides[1], is_own, WIDTH - PREFIX);
+      }
+      if constexpr (PREFIX > 0) {
+        const Model* from = p.prefix + row[r] * p.prefix_strides[0];
+        x[r].load(from, column[r], p.prefix_strides[1], exists[r] && in_prefix(r));
+      }
+      if constexpr (HAS_GATE) load_by_run(gate[r], p, p.gate, GATE, r);
     }
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
       UNROLL
       for (int i = 0; i < ELEMENTS; i++) {
-        float& value = values[r][i] = PRODUCER > RMS_NORM ? activated<PRODUCER>(x[r][i]) : x[r][i];
-        if (HAS_OTHER) value = PRODUCER == RMS_NORM ? value + other[r][i] : value * other[r][i];
+        float& value = values[r][i] = x[r][i];
+        if (NORMS && HAS_OTHER) value += HAS_GATE ? other[r][i] * gate[r][i] : other[r][i];
+        if (PRODUCER < SILU || in_prefix(r)) continue;
+        value = activated<PRODUCER>(value);
+        if (HAS_OTHER) value *= other[r][i];
       }
     }
-    if (PRODUCER == RMS_NORM) normalize(p, stores_total);
+    if (NORMS) normalize(p, stores_total);
     UNROLL
     for (int r = 0; r < REPEATS && ROUNDS; r++) round_to_model(values[r]);
   }
 
-  template <class Params> INLINE void normalize(const Params& p, bool stores_total) {
-    Words<Weight> weight[REPEATS];
-    float squares = 0.0f;
+  INLINE bool in_prefix(int r) const { return PREFIX > 0 && column[r] < PREFIX; }
+
+  template <class T, class Params>
+  INLINE void load_by_run(Words<T>& to, const Params& p, const T* from, ByRun which, int r) const {
+    const i64* steps = p.steps_by_run + 3 * which;
+    to.load(from + row[r] / steps[0] * steps[1], column[r], steps[2], exists[r]);
+  }
+
+  // Ahead of the squares, or a large mean would cancel their digits.
+  INLINE void subtract_mean() {
+    float sum = 0.0f;
+    UNROLL
+    for (int i = 0; i < REPEATS * ELEMENTS; i++) sum += values[i / ELEMENTS][i % ELEMENTS];
+    const float mean = across_threads<LANES>(sum, Sum(), 1) * (1.0f / WIDTH);
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
-      if (HAS_WEIGHT) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
+      UNROLL
+      for (int i = 0; i < ELEMENTS; i++) {
+        values[r][i] -= column[r] + (ALIGNED ? 0 : i) < WIDTH ? mean : 0.0f;
+      }
+    }
+  }
+
+  template <class Params> INLINE void normalize(const Params& p, bool stores_total) {
+    Words<Weight> weight[REPEATS];
+    Words<Shift> shift[REPEATS];
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
+      if constexpr (HAS_WEIGHT && BY_RUN) load_by_run(weight[r], p, p.weight, WEIGHT, r);
+      else if (HAS_WEIGHT) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
+      if constexpr (HAS_SHIFT) load_by_run(shift[r], p, p.shift, SHIFT, r);
       if (HAS_OTHER) round_to_model(values[r]);
       if (HAS_OTHER && stores_total && exists[r])
         store_vector(p.total + row[r] * WIDTH, column[r], values[r]);
+    }
+    if (PRODUCER == LAYER_NORM) subtract_mean();
+    float squares = 0.0f;
+    UNROLL
+    for (int r = 0; r < REPEATS; r++) {
       UNROLL
       for (float value : values[r]) squares = fmaf(value, value, squares);
     }
@@ -141,6 +188,7 @@ struct Share {
       for (int i = 0; i < ELEMENTS; i++) {
         values[r][i] *= factor;
         if (HAS_WEIGHT) values[r][i] *= WEIGHT_OFFSET ? weight[r][i] + WEIGHT_OFFSET : weight[r][i];
+        if (HAS_SHIFT) values[r][i] += shift[r][i];
       }
     }
   }

@@ -45,8 +45,18 @@ def _activated(x, KIND: tl.constexpr):
 
 
 @triton.jit
+def _load_by_run(x, steps, run_rows, rows, columns, valid, WIDTH: tl.constexpr):
+    if len(steps) == 1:  # all rows share one load
+        values = tl.load(x + columns * steps[0], mask=columns < WIDTH, other=0.0)
+    else:
+        values = tl.load(x + rows // run_rows * steps[0] + columns * steps[1], valid, 0.0)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _produced(
-    x, x_strides, other, other_strides, weight, weight_stride, total, inner, row_count, block, eps,
+    x, other, weight, gate, shift, prefix, steps, runs, total, inner, row_count, block, eps,
+    PREFIX: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PRODUCER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
@@ -55,23 +65,33 @@ def _produced(
     rows = tl.cast(block // PIECES, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = block % PIECES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     valid = (rows < row_count) & (columns < WIDTH)
-    values = _load(x, x_strides, inner, rows, columns, valid, CHUNK)
-    if PRODUCER == "rms_norm":
+    is_own = valid & (columns >= PREFIX) if PREFIX > 0 else valid
+    values = _load(x, steps[0], inner, rows, columns - PREFIX, is_own, CHUNK)
+    if other is not None:
+        others = _load(other, steps[1], inner, rows, columns - PREFIX, is_own, CHUNK)
+    if PRODUCER == "rms_norm" or PRODUCER == "layer_norm":
+        if gate is not None:
+            others *= _load_by_run(gate, steps[3], runs[1], rows, columns, valid, WIDTH)
         if other is not None:
-            values += _load(other, other_strides, inner, rows, columns, valid, CHUNK)
-            stored = values.to(x.dtype.element_ty)
+            stored = (values + others).to(x.dtype.element_ty)
             if total is not None:
                 tl.store(total + rows * WIDTH + columns, stored, mask=valid)
             values = stored.to(tl.float32)
+        if PRODUCER == "layer_norm":
+            values = tl.where(valid, values - tl.sum(values, 1)[:, None] * (1.0 / WIDTH), 0.0)
         values *= tl.rsqrt(tl.sum(values * values, 1) * (1.0 / WIDTH) + eps)[:, None]
         if weight is not None:
-            weights = tl.load(weight + columns * weight_stride, mask=columns < WIDTH, other=0.0)
-            values *= weights.to(tl.float32) + WEIGHT_OFFSET
+            weights = _load_by_run(weight, steps[2], runs[0], rows, columns, valid, WIDTH)
+            values *= weights + WEIGHT_OFFSET
+        if shift is not None:
+            values += _load_by_run(shift, steps[4], runs[2], rows, columns, valid, WIDTH)
         values = tl.where(valid, values, 0.0)
     elif PRODUCER is not None:
         values = _activated(values, PRODUCER)
         if other is not None:
-            values *= _load(other, other_strides, inner, rows, columns, valid, CHUNK)
+            values *= others
+        if prefix is not None:
+            values += _load(prefix, steps[5], inner, rows, columns, valid & ~is_own, 0)
     if ROUNDS:
         values = values.to(x.dtype.element_ty).to(tl.float32)
     return values, rows, columns, valid
@@ -85,23 +105,30 @@ def _scale_of(amax_bits, bound, QUANT: tl.constexpr):
     return dynamic_scale(amax_bits, QUANT)
 
 
-@triton.jit(do_not_specialize=["inner", "row_count", "blocks_a_scale", "partials_a_scale"])
+@triton.jit(
+    do_not_specialize=[
+        "inner", "row_count", "weight_run", "gate_run", "shift_run", "blocks_a_scale",
+        "partials_a_scale",
+    ]
+)  # fmt: skip
 def quant_kernel(
-    x, x_strides, other, other_strides, weight, weight_stride, scale_or_bound, total, codes, scales,
-    partials, inner, row_count, blocks_a_scale, partials_a_scale, eps,
+    x, other, weight, gate, shift, prefix, steps, scale_or_bound, total, codes, scales, partials,
+    inner, row_count, weight_run, gate_run, shift_run, blocks_a_scale, partials_a_scale, eps,
+    PREFIX: tl.constexpr,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PRODUCER: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, ROUNDS: tl.constexpr,
     SCOPE: tl.constexpr, GROUP: tl.constexpr, QUANT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(PDL)
-    program = tl.program_id(0)
+    program, runs = tl.program_id(0), (weight_run, gate_run, shift_run)
     if codes is None:
         largest = tl.zeros((ROWS, COLUMNS), tl.int32)
         first = program // partials_a_scale * blocks_a_scale
         for block in range(program % partials_a_scale, blocks_a_scale, partials_a_scale):
             values, _, _, _ = _produced(
-                x, x_strides, other, other_strides, weight, weight_stride, None, inner, row_count,
-                first + block, eps, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
+                x, other, weight, gate, shift, prefix, steps, runs, None, inner, row_count,
+                first + block, eps, PREFIX, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET,
+                ROUNDS,
             )  # fmt: skip
             largest = tl.maximum(largest, magnitude_bits(values))
         tl.store(partials + program, tl.max(largest))
@@ -109,8 +136,8 @@ def quant_kernel(
         if SCOPE == "two_pass":  # what the first launch read last is still in the cache
             program = tl.num_programs(0) - 1 - program
         values, rows, columns, valid = _produced(
-            x, x_strides, other, other_strides, weight, weight_stride, total, inner, row_count,
-            program, eps, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
+            x, other, weight, gate, shift, prefix, steps, runs, total, inner, row_count,
+            program, eps, PREFIX, WIDTH, CHUNK, ROWS, COLUMNS, PRODUCER, WEIGHT_OFFSET, ROUNDS,
         )  # fmt: skip
         if SCOPE == "static":
             values = scaled(values, tl.load(scale_or_bound).to(tl.float32), QUANT)
@@ -155,19 +182,22 @@ def _strides(x: Buffer | None) -> tuple[int, ...]:
 
 
 def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantInputs) -> None:
-    x, scale_or_bound, other, weight = inputs
+    x, scale_or_bound, other = inputs[:3]
     rows, columns = _block_shape(spec)
     blocks = ceil_div(spec.rows, rows) * ceil_div(spec.width, columns)
     blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
     partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
     producer = spec.producer or Producer("", rounds=False)
+    by_run = [each.stride() if each else (0,) for each in inputs[3:6]]
+    steps = _strides(x), _strides(other), *by_run, _strides(inputs.prefix)
+    runs = [each[0] for each in inputs.steps_by_run(spec.rows)]
 
     def run(programs: int, *results: Buffer | None) -> None:
         launch(
             plan, quant_kernel, (programs,),
-            x, _strides(x), other, _strides(other), weight, broadcast_strides(weight, 1)[0],
-            scale_or_bound, *results, x.shape[1], spec.rows, blocks_a_scale, partials_a_scale,
-            producer.eps, WIDTH=spec.width, CHUNK=0 if len(x.shape) == 2 else x.shape[3],
+            x, *inputs[2:], steps, scale_or_bound, *results, x.shape[1], spec.rows, *runs,
+            blocks_a_scale, partials_a_scale, producer.eps, PREFIX=inputs.prefix_width,
+            WIDTH=spec.width, CHUNK=0 if len(x.shape) == 2 else x.shape[3],
             ROWS=rows, COLUMNS=columns,
             PRODUCER=producer.kind or None, WEIGHT_OFFSET=producer.weight_offset,
             ROUNDS=producer.rounds, SCOPE=spec.scope, GROUP=spec.scheme.group_size,
