@@ -32,6 +32,7 @@ class CudaLaunch(NamedTuple):
     threads: int
     shared_bytes: int
     cluster: int  # blocks that share their memory
+    pdl: bool  # whether it may start while the kernel before it ends
     params: dict[str, Any]  # a pointer is a buffer or None, and an array a sequence
 
     def build(self) -> Run:
@@ -47,6 +48,7 @@ class CudaLaunch(NamedTuple):
         maps = [(i, x) for i, x in enumerate(template) if type(x) is tensor_map.TensorMap]
         constants, device = tuple(self.constants.items()), torch.cuda.current_device()
         function, attributes = _function(self.source, constants, device, self.shared_bytes)
+        attributes = attributes if self.pdl else []
         if self.cluster > 1:
             attributes = [*attributes, _cluster_attribute(self.cluster)]
         one_pointer = ctypes.c_char_p * 1
@@ -82,9 +84,10 @@ def launch(
     threads: int,
     shared_bytes: int = 0,
     cluster: int = 1,
+    pdl: bool = True,
     **params: Any,
 ) -> None:
-    plan.add(CudaLaunch(source, constants, blocks, threads, shared_bytes, cluster, params))
+    plan.add(CudaLaunch(source, constants, blocks, threads, shared_bytes, cluster, pdl, params))
 
 
 def cubin(source: str, constants: nvrtc.Constants, capability: int) -> bytes:

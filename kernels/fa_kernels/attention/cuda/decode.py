@@ -18,6 +18,8 @@ from fa_kernels.runtime.plan import Plan
 QUANT_GROUPS = (0, 8, 16, 32, 64, 128, 256)  # that the kernel can finish; 0 is a static scale
 _PADDING_FLOATS = 6  # beside each row of a warp's sums: 4 against bank conflicts, and 2 statistics
 _MOST_PREFETCHED_BYTES = 2 << 20  # of K. Its empty part is read too.
+# Under PDL the kernel inherits the small L1 of a matmul before it, and then reads a fifth slower.
+_MOST_BYTES_UNDER_PDL = 16 << 20
 
 
 def launch_decode(
@@ -70,7 +72,6 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Sched
         x if x.is_contiguous() and not x.misalignment else plan.copy(x) for x in inputs[1:5]
     )
     to = Destination(plan, spec, inputs, QUANT_GROUPS, schedule.splits)
-    is_small = math.prod(k.shape) <= _MOST_PREFETCHED_BYTES
     return launch_decode(
         plan,
         "attention/cuda/fp8_cache_decode.cu",
@@ -78,6 +79,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Sched
         schedule,
         to,
         {"SUMMARY_KEYS": listed.keys},
+        pdl=k.numel() <= _MOST_BYTES_UNDER_PDL,
         q=q,
         k=k,
         v=v,
@@ -97,7 +99,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, schedule: Sched
         key_mask_stride=broadcast_strides(inputs.key_mask, 2)[0],
         kv_len=k.shape[2],
         end=1 if spec.mask.causal else k.shape[2],
-        prefetched_keys=math.prod(k.shape[:3]) if is_small else 0,
+        prefetched_keys=math.prod(k.shape[:3]) if k.numel() <= _MOST_PREFETCHED_BYTES else 0,
         scale=spec.scale,
         softcap=0.0,
     )

@@ -13,6 +13,7 @@
 #include "quant/cuda/steps.cuh"
 
 constexpr bool NORMS = PRODUCER == RMS_NORM || PRODUCER == LAYER_NORM;
+constexpr bool MODULATES = BY_RUN || HAS_SHIFT;
 
 enum ByRun { WEIGHT, GATE, SHIFT };
 
@@ -143,7 +144,7 @@ struct Share {
   template <class T, class Params>
   INLINE void load_by_run(Words<T>& to, const Params& p, const T* from, ByRun which, int r) const {
     const i64* steps = p.steps_by_run + 3 * which;
-    to.load(from + row[r] / steps[0] * steps[1], column[r], steps[2], exists[r]);
+    to.load(from + u32(row[r]) / u32(steps[0]) * steps[1], column[r], steps[2], exists[r]);
   }
 
   // Ahead of the squares, or a large mean would cancel their digits.
@@ -163,12 +164,9 @@ struct Share {
 
   template <class Params> INLINE void normalize(const Params& p, bool stores_total) {
     Words<Weight> weight[REPEATS];
-    Words<Shift> shift[REPEATS];
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
-      if constexpr (HAS_WEIGHT && BY_RUN) load_by_run(weight[r], p, p.weight, WEIGHT, r);
-      else if (HAS_WEIGHT) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
-      if constexpr (HAS_SHIFT) load_by_run(shift[r], p, p.shift, SHIFT, r);
+      if (HAS_WEIGHT && !MODULATES) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
       if (HAS_OTHER) round_to_model(values[r]);
       if (HAS_OTHER && stores_total && exists[r])
         store_vector(p.total + row[r] * WIDTH, column[r], values[r]);
@@ -184,11 +182,15 @@ struct Share {
     const float factor = row[0] < p.rows ? rsqrtf(mean + p.eps) : 0.0f;
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
+      // Only now: held through the sums, these would leave registers for too few rows at a time.
+      Words<Shift> shift;
+      if constexpr (HAS_WEIGHT && MODULATES) load_by_run(weight[r], p, p.weight, WEIGHT, r);
+      if constexpr (HAS_SHIFT) load_by_run(shift, p, p.shift, SHIFT, r);
       UNROLL
       for (int i = 0; i < ELEMENTS; i++) {
         values[r][i] *= factor;
         if (HAS_WEIGHT) values[r][i] *= WEIGHT_OFFSET ? weight[r][i] + WEIGHT_OFFSET : weight[r][i];
-        if (HAS_SHIFT) values[r][i] += shift[r][i];
+        if (HAS_SHIFT) values[r][i] += shift[i];
       }
     }
   }
