@@ -124,7 +124,23 @@ def project_inputs():
     return torch.randn(1, 64).to(DEVICE, torch.bfloat16), *weights
 
 
+def denoise(text, image, cos, sin, hidden, modulation):
+    streams = [F.rms_norm(x, (64,), eps=1e-6) for x in (text, image)]
+    q = rotated(torch.cat(streams, 2), cos, sin)
+    out = F.scaled_dot_product_attention(q, q, q)
+    gate, weight, shift = modulation.chunk(3, 1)
+    total = hidden[0] + gate * hidden[1]
+    return out, total, *programs.per_token(F.layer_norm(total, (64,)) * (1 + weight) + shift)
+
+
+def denoise_inputs():
+    streams = (random_qkv(q_len=tokens, dim=64)[0] for tokens in (8, 32))
+    more = (torch.randn(shape).to(DEVICE, torch.bfloat16) for shape in ((2, 2, 9, 64), (2, 3, 64)))
+    return *streams, *prefill_inputs()[4:6], *more
+
+
 PROGRAMS = {
+    "diffusion": (denoise, denoise_inputs, {"join_streams", "attention", "quantize"}),
     "linears": (project, project_inputs, {"linear"}),
     "prefill": (prefill, prefill_inputs, {"rope", "summarize_mask", "attention", "quantize"}),
     "decode": (decode, decode_inputs, {"rope_and_store", "attention", "advance_counters"}),

@@ -37,7 +37,7 @@ def examples():
         "paged_attention": ((tokens, *pages), {"window": 9}),
         "routed_paged_attention": ((tokens, *pages, None), route),
         "quantize": ((random(5, 64), None, random(5, 64), random(64)), norm),
-        "linear": ((random(5, 64), None, *weight, *[None] * 7, random(5, 64), None), linear),
+        "linear": ((random(5, 64), None, *weight, *[None] * 7, random(5, 64), None, None), linear),
         "copy": ((q.mT,), {}),
         "barrier": ((q.mT,), {}),
         "marked_sdpa": ((q, q, k, v, None, 0.0, False, None, "", None, None, False), {}),
@@ -45,6 +45,7 @@ def examples():
         "append_to_caches": ((tokens, tokens, *caches, slots, None, None), {}),
         "append_to_buffer": ((tokens, tokens, random(8192), slots, None, None, *views), {}),
         "rope": (rope, rotation),
+        "join_streams": ((q, rope[4], *rope[2:4], q, None, None, None), rotation),
         "rope_and_store": (
             (*rope, v, *caches, None, None, slots),
             rotation | {"place": "position"},

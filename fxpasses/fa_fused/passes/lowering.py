@@ -151,16 +151,14 @@ def _is_dense_view(rows: fx.Node, x: fx.Node) -> bool:
 
 
 def _producer(quant: LoneQuant) -> Produced | None:
-    """One that serves only this quant, and that Inductor would not fuse with more."""
     matchers = match_norm, match_modulated_norm, match_activation, match_concat
     found = filter(None, (match(quant.x) for match in matchers if quant.is_only_use))
     return next(filter(None, (_worth_fusing(quant, made) for made in found)), None)
 
 
 def _worth_fusing(quant: LoneQuant, made: Produced) -> Produced | None:
-    if dtype(quant.x) not in (dtype(made.x), torch.float32):
-        return None
-    if dtype(made.x) not in MODEL_DTYPES:
+    """If it serves only this quant, and Inductor would not fuse it with more."""
+    if dtype(quant.x) not in (dtype(made.x), torch.float32) or dtype(made.x) not in MODEL_DTYPES:
         return None
     operands = [operand for operand in (made.x, made.other, made.prefix) if operand]
     inside = fusability.between(operands, quant.x, [made.weight, made.shift])

@@ -94,9 +94,11 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     new_k = store.k if store else k
     queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
     if not queries or not keys or not _are_alike(queries, keys):
-        if store or not is_dense:
-            raise NoMatch("Q and the new K are not rotated alike, straight from their projections")
-        return fuse_streams(builder, q, k, route)
+        if is_dense and not store:
+            return fuse_streams(builder, q, k, route)
+        if fusability.is_in_memory(q):
+            return None
+        raise NoMatch("Q and the new K are not rotated alike, straight from their projections")
     if not (store or is_dense):
         raise NoMatch("no append_kv in this graph writes the cache")
     tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}

@@ -20,11 +20,12 @@ def fuse_streams(builder: Builder, q: fx.Node, k: fx.Node, route: dict[str, Any]
     """Returns the steps that it fused, or None if Q and K are only projections."""
     matchers = {x: StreamMatcher(builder) for x in (q, k)}
     found = {x: matcher.streams(x, (0, 1, 2, 3)) for x, matcher in matchers.items()}
-    if len(found[q]) != len(found[k]):  # as when K is appended to a cache
-        raise NoMatch("Q and K are not joined from the same streams")
+    are_alike = len(found[q]) == len(found[k])
     found = {x: streams for x, streams in found.items() if any(map(_steps, streams))}
     if not found:
         return None
+    if not are_alike:  # as when K is appended to a cache
+        raise NoMatch("Q and K are not joined from the same streams")
     if not any(len(streams) > 1 or streams[0].spans_heads for streams in found.values()):
         raise NoMatch("Q and K are not both rotated, and alike, so Inductor is as fast")
     results = {x: _joined(builder, x, found[x], matchers[x], route) for x in found}
