@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 
@@ -35,6 +36,14 @@ def pytest_collection_modifyitems(items):
             HAS_GPU and torch.cuda.get_device_capability()[0] == 9
         ):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU (sm90)"))
+
+
+@pytest.fixture
+def interpreted_on_cpu():
+    from support.compiling import without_codegen
+
+    with contextlib.nullcontext() if HAS_GPU else without_codegen():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,11 @@ The table in docs/diffusion.md is this file's `MODELS`.
 from pathlib import Path
 
 import pytest
+import torch
 
 import fa_fused
 from support import numerics
-from support.compiling import DEVICE, explain
+from support.compiling import DEVICE, PLAN, explain
 from support.diffusion import tiny_denoiser
 
 ALL = "norm + rope + concat"
@@ -38,21 +39,40 @@ def test_every_block_fuses(name):
     assert numerics.relative_error(report.output, step()) < 3 * numerics.MODEL_DTYPE
 
 
-def test_repeated_blocks_compile_once_for_each_kind(monkeypatch):
+@pytest.mark.usefixtures("interpreted_on_cpu")
+def test_repeated_blocks_keep_their_names():
     model, step = tiny_denoiser("Flux", "tensor")
-    eager, compiler, found = step(), fa_fused.backend(target="sm90", strict=True), []
-
-    def backend(module, inputs):
-        compiled, records = compiler.compile(module, inputs, None, {})
-        found.extend(site.prologue for record in records for site in record.sites)
-        return compiled
-
-    if DEVICE == "cpu":
-        private = fa_fused.common.torch_private
-        monkeypatch.setattr(private, "compile_with_inductor", private.compile_without_codegen)
+    eager = step()
+    backend = fa_fused.backend(skip_layers="single_transformer_blocks.1.attn", strict=True, **PLAN)
     model.compile_repeated_blocks(backend=backend, fullgraph=True)
     assert numerics.relative_error(step(), eager) < 3 * numerics.MODEL_DTYPE
-    assert list(dict.fromkeys(found)) == [ALL, "norm + rope"] and len(found) <= 3
+    report = fa_fused.report_of(model)
+    assert [(site.layer, site.prologue) for site in report.sites] == [
+        ("transformer_blocks.0.attn", ALL),
+        ("single_transformer_blocks.0.attn", "norm + rope"),
+        ("single_transformer_blocks.1.attn", None),
+    ]
+    skipped = {x.layer for x in report.linears if x.reason == "skip_layers names it"}
+    assert skipped == {f"single_transformer_blocks.1.attn.to_{x}" for x in "qkv"}
+
+
+@pytest.mark.usefixtures("interpreted_on_cpu")
+def test_switching_the_precision_between_steps_compiles_nothing_again():
+    model, step = tiny_denoiser("Wan", "tensor")
+
+    def step_with(fp8_attention):
+        backend = fa_fused.backend(fp8_attention=fp8_attention, **PLAN)
+        model.compile_repeated_blocks(backend=backend, fullgraph=True)
+        return step()
+
+    wide, narrow = step_with("never"), step_with("always")
+    assert not torch.equal(wide, narrow)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(10):
+            assert torch.equal(step_with("never"), wide)
+            assert torch.equal(step_with("always"), narrow)
+    queries = [site.query_dtype.itemsize for site in fa_fused.report_of(model).sites]
+    assert queries == [2, 2, 1, 1]
 
 
 def test_the_docs_list_these_models():

@@ -49,6 +49,21 @@ class Settings(Policy):
         names = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
         return any(fnmatch.fnmatchcase(name, glob) for name in names for glob in self.skip_layers)
 
+    def skipped_within(self, module: str) -> tuple[str, ...]:
+        """``skip_layers``, for a graph whose names start below ``module``."""
+        if not module:
+            return self.skip_layers
+        if self.skips(module):
+            return ("*",)
+        # What is left of a pattern after the module's name. A star may match on both sides.
+        rests = {
+            glob[cut - 1 :] if glob[cut - 1] == "*" else glob[cut:]
+            for glob in self.skip_layers
+            for cut in range(1, len(glob) + 1)
+            if fnmatch.fnmatchcase(f"{module}.", glob[:cut])
+        }
+        return tuple(sorted(rests - {""}))
+
 
 _NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 

@@ -114,9 +114,10 @@ class GraphRecord:
         linears = {linear.layer for linear in self.linears}
 
         def named(each: Any, module: str) -> Any:
-            changes: dict[str, Any] = {"layer": f"{module}.{each.layer}"}
+            prefix = module and f"{module}."
+            changes: dict[str, Any] = {"layer": prefix + each.layer}
             if isinstance(each, LinearSite):
-                others = (f"{module}.{x}" if x in linears else x for x in each.fused_with)
+                others = (prefix + x if x in linears else x for x in each.fused_with)
                 changes["fused_with"] = tuple(others)
             return dataclasses.replace(each, **changes)
 

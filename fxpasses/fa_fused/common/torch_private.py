@@ -180,6 +180,19 @@ def throwaway_compile() -> Iterator[Callable[[], None]]:
             reset_code(code)
 
 
+def guarded(function: Callable[[], Any]) -> Any:
+    """Calls ``function``. The graph being compiled then runs only while it gives that result."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
+    from torch._dynamo.symbolic_convert import tls
+
+    if translator := getattr(tls, "current_tx", None):
+        name = translator.output.install_global("__fa_fused_guard", function)
+        source = CallFunctionNoArgsSource(GlobalSource(name))
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    return function()
+
+
 def is_plain_fake(value: Any) -> bool:
     """False for tensor subclasses, nested tensors, and the wrappers of vmap and grad."""
     return type(value) is FakeTensor and not value.is_nested
@@ -333,6 +346,11 @@ def foreign_attention(node: fx.Node) -> str | None:
 
 def schema_arguments(op: Any) -> list[Any]:
     return list(op._schema.arguments) if hasattr(op, "_schema") else []
+
+
+def without_wrappers(path: str) -> str:
+    """A path from ``named_modules``, less the step that ``torch.compile(module)`` adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 def module_path(node: fx.Node) -> str:

@@ -21,7 +21,7 @@ from fa_fused.common.report import (
     log_fallbacks,
     log_unmatched,
 )
-from fa_fused.compile import marking
+from fa_fused.compile import marking, regions
 from fa_fused.compile.recording import MarkingPass, RecordingPass
 from fa_fused.graph.backup import Backup
 from fa_fused.passes.attention import LEAVES_GRAPH, layer_name
@@ -46,17 +46,21 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        return self.compile(module, inputs, mode, options or {})[0]
+        return regions.tracked(*self.compile_region(module, inputs, mode, options or {}))
+
+    def compile_region(
+        self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
+    ) -> tuple[Callable[..., Any], list[GraphRecord]]:
+        """`compile`, where ``skip_layers`` may also name layers from the calling model down."""
+        skipped = regions.skipped_layers(self.settings(options))
+        return self.compile(module, inputs, mode, options | {"fa_fused.skip_layers": skipped})
 
     def compile(
         self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
     ) -> tuple[Callable[..., Any], list[GraphRecord]]:
-        ours = {key: value for key, value in options.items() if key.startswith(_OPTION_PREFIX)}
-        settings = config.resolve(
-            self._settings | {key.removeprefix(_OPTION_PREFIX): ours[key] for key in ours}
-        )
+        settings = self.settings(options)
         patches = torch_private.inductor_patches(
-            mode, {key: value for key, value in options.items() if key not in ours}
+            mode, {key: options[key] for key in options if not key.startswith(_OPTION_PREFIX)}
         )
         self._used_cuda_graphs |= torch_private.inductor_setting("triton.cudagraphs", patches)
 
@@ -72,11 +76,17 @@ class Backend:
         log_unmatched([each for record in records for each in record.unmatched])
         return compiled, records
 
-    def settings(self) -> config.Settings:
-        return config.resolve(self._settings)
+    def settings(self, options: dict[str, Any] | None = None) -> config.Settings:
+        ours = {
+            key.removeprefix(_OPTION_PREFIX): value
+            for key, value in (options or {}).items()
+            if key.startswith(_OPTION_PREFIX)
+        }
+        return config.resolve(self._settings | ours)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
+        regions.forget()
         if self._used_cuda_graphs:
             torch_private.reset_cuda_graphs()
 
@@ -162,7 +172,7 @@ def explain(
 
             def recording(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
                 note_code()
-                compiled, found = compiler.compile(module, inputs, None, {})
+                compiled, found = compiler.compile_region(module, inputs, None, {})
                 records.extend(found)
                 return compiled
 
@@ -177,14 +187,17 @@ def explain(
 
 
 def report_of(model: torch.nn.Module) -> Report:
-    """What `compile_generation` has compiled for ``model``, and how its last ``generate()`` ran."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+    """What has been compiled for ``model`` and its parts, and how its last ``generate()`` ran."""
+    is_module = isinstance(model, torch.nn.Module)
+    for module in model.modules() if is_module else ():
         for method in map(vars(module).get, ("generate", "forward")):
             if hasattr(method, "fa_fused_report"):
                 return method.fa_fused_report()  # type: ignore[no-any-return, union-attr]
+    if is_module and (records := regions.records_of(model)) is not None:
+        return Report.of(records)
     raise ValueError(
-        f"compile_generation has not been called on this {type(model).__name__};"
-        " for torch.compile, use fa_fused.explain"
+        f"compile_generation has not been called on this {type(model).__name__}, and no call of it"
+        " has run a graph of this backend; call it first, or for a function use fa_fused.explain"
     )
 
 

@@ -61,7 +61,7 @@ class LayerCompiler:
     ) -> Any:
         """``args`` and ``kwargs`` are from `Arguments`. A dry run only compiles."""
         is_fp8 = isinstance(view, BufferView) and view.centre is not None
-        key = type(view), type(layer), is_fp8, args[0].shape[1] == 1, self._skipped_in(name, layer)
+        key = type(view), type(layer), is_fp8, args[0].shape[1] == 1, self._skipped_in(name)
         if key not in self._functions:
             self._functions[key] = self._new_function(key[-1])
         self._layer, self._is_dry = name, is_dry
@@ -82,12 +82,9 @@ class LayerCompiler:
         warn_once(f"layers run uncompiled, as {problem}")
         return result
 
-    def _skipped_in(self, name: str, layer: nn.Module) -> tuple[str, ...]:
-        """``skip_layers``, for a graph that names its modules from the layer down."""
+    def _skipped_in(self, name: str) -> tuple[str, ...]:
         if name not in self._skipped and isinstance(self.backend, Backend):
-            settings = self.backend.settings()
-            inner = [part for part, _ in layer.named_modules() if settings.skips(f"{name}.{part}")]
-            self._skipped[name] = ("*",) if settings.skips(name) else tuple(inner)
+            self._skipped[name] = self.backend.settings().skipped_within(name)
         return self._skipped.get(name, ())
 
     def _new_function(self, skipped: tuple[str, ...]) -> Callable[..., Any]:
