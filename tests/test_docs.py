@@ -130,6 +130,19 @@ def test_the_hand_written_example(capsys, no_fallback):
     assert float(printed.split()[-1]) > 0.997
 
 
+@pytest.mark.usefixtures("interpreted_on_cpu")
+def test_the_diffusion_example(capsys):
+    pytest.importorskip("diffusers")
+    example = runpy.run_path(str(ROOT / "examples/diffusion.py"))
+    sites = fa_fused.report_of(example["transformer"]).sites
+    assert {x.layer for x in sites if not x.fused} == {"single_transformer_blocks.3.attn"}
+    wide, narrow = (
+        {x.layer for x in sites if x.fused and x.query_dtype.itemsize == size} for size in (2, 1)
+    )
+    assert wide == narrow and len(narrow) == 5
+    assert float(capsys.readouterr().out.split()[-1]) < 3 * numerics.MODEL_DTYPE
+
+
 def test_the_batching_example_picks_what_the_model_would(capsys, no_fallback):
     example = runpy.run_path(str(ROOT / "examples/continuous_batching.py"))
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
