@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 from torch import fx
 
@@ -18,7 +16,7 @@ from fa_fused.common.report import (
     left_by_fault,
 )
 from fa_fused.graph.backup import Backup
-from fa_fused.graph.builder import Builder
+from fa_fused.graph.builder import Builder, apply_rewrite
 from fa_fused.graph.markers import remove_barriers
 from fa_fused.passes.attention import fuse_attention, leave_attention
 from fa_fused.passes.cache_writes import join_cache_writes
@@ -74,13 +72,7 @@ def run(graph: fx.Graph, settings: Settings) -> GraphRecord:
 
 
 def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
-    def apply(rewrite: Callable[..., Any], *args: Any) -> Any:
-        builder = Builder(graph)
-        result = rewrite(builder, *args)
-        if builder.has_added:
-            builder.finish()
-        return result
-
+    apply = functools.partial(apply_rewrite, graph)
     apply(drop_needless_concats)
     apply(share_quants)
     attention = apply(fuse_attention, settings)

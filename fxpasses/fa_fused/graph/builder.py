@@ -174,6 +174,15 @@ class Builder:
         self.graph.lint()
 
 
+def apply_rewrite(graph: fx.Graph, rewrite: Callable[..., Any], *args: Any) -> Any:
+    """Gives ``rewrite`` a new builder, and finishes the graph if it added a node."""
+    builder = Builder(graph)
+    result = rewrite(builder, *args)
+    if builder.has_added:
+        builder.finish()
+    return result
+
+
 def _operands(size: sympy.Expr) -> Sequence[sympy.Expr]:
     """Of a sum or a product. Two equal sizes multiply to a power."""
     if size.is_Pow and size.exp.is_Integer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import re
 import textwrap
 from typing import Any
@@ -77,6 +78,15 @@ def source(node: fx.Node) -> fx.Node:
     first = node.args[0]
     assert isinstance(first, fx.Node)
     return first
+
+
+def maker_of(node: fx.Node, index: int) -> fx.Node | None:
+    """The op whose result ``index`` is ``node``."""
+    return source(node) if node.target is operator.getitem and node.args[1] == index else None
+
+
+def results_of(node: fx.Node, index: int) -> list[fx.Node]:
+    return [user for user in node.users if maker_of(user, index)]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

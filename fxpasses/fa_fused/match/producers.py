@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from typing import Any
 
 import torch
 from torch import fx
 
 from fa_fused.common.checks import MODEL_DTYPES
-from fa_fused.graph.nodes import arguments, constant, dtype, is_float_cast, is_tensor, shape, source
+from fa_fused.graph.nodes import (
+    arguments,
+    constant,
+    dtype,
+    is_float_cast,
+    is_tensor,
+    maker_of,
+    shape,
+    source,
+)
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.activations import activation_kind, only_input
 from fa_kernels.quant.spec import PREFIX_STEP, Producer
@@ -105,10 +113,8 @@ def _unweighted_layer_norm(node: Any) -> tuple[fx.Node, float] | None:
 def _are_moments(variance: Any, mean: Any, x: Any) -> bool:
     if not all(is_tensor(each) for each in (variance, mean, x)):
         return False
-    if any(each.target is not operator.getitem for each in (variance, mean)):
-        return False
-    both = source(mean)
-    if known_op(both) != "var_mean" or (variance.args, mean.args) != ((both, 0), (both, 1)):
+    both = maker_of(mean, 1)
+    if both is None or known_op(both) != "var_mean" or maker_of(variance, 0) is not both:
         return False
     given = arguments(both)
     is_of_x = before_widening(source(both)) is before_widening(x)

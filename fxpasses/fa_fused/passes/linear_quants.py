@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 
 import torch
 from torch import fx
 
 from fa_fused.common.report import LinearSite
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, arguments, keeps_order, shape, source, value
+from fa_fused.graph.nodes import NoMatch, arguments, keeps_order, maker_of, results_of, shape, value
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.passes.linears import SITES
 from fa_fused.passes.lowering import is_plain_quant
@@ -39,9 +38,9 @@ def _own_quant(node: fx.Node) -> fx.Node:
     """The quant node whose codes and scales only ``node`` reads, if it can take its work."""
     inputs, by_block = LinearInputs.from_flat(*node.args), node.kwargs["by_block"]
     codes = behind_reshapes(inputs.x)
-    if node.kwargs["backend"] != "cuda" or not _is_result(codes, 0):
+    quant = maker_of(codes, 0)
+    if node.kwargs["backend"] != "cuda" or quant is None or quant.target is not QUANTIZE:
         raise NoMatch
-    quant = source(codes)
     given, (rows, depth) = arguments(quant), shape(inputs.x)
     if given["backend"] != "cuda" or given["producer"] not in (None, "rms_norm"):
         raise NoMatch
@@ -56,8 +55,8 @@ def _own_quant(node: fx.Node) -> fx.Node:
         "token": not by_block,
         "group": by_block and scheme.group_size == BLOCK,
     }
-    has_scales = scheme.is_static or (_is_result(scales, 1) and source(scales) is quant)
-    is_own = all(_is_result(item, 2) or only_feeds(item, node) for item in quant.users)
+    has_scales = scheme.is_static or maker_of(scales, 1) is quant
+    is_own = all(maker_of(item, 2) or only_feeds(item, node) for item in quant.users)
     if not (
         fits[scheme.granularity] and has_scales and is_own and scheme.dtype == torch.float8_e4m3fn
     ):
@@ -65,11 +64,6 @@ def _own_quant(node: fx.Node) -> fx.Node:
     if not gains_by_quantizing(int(rows), int(depth)):
         raise NoMatch
     return quant
-
-
-def _is_result(node: fx.Node, index: int) -> bool:
-    is_of_quant = node.target is operator.getitem and source(node).target is QUANTIZE
-    return is_of_quant and bool(node.args[1] == index)
 
 
 def only_feeds(node: fx.Node, linear: fx.Node) -> bool:
@@ -89,8 +83,7 @@ def _fuse(builder: Builder, node: fx.Node, quant: fx.Node) -> str:
     fused.meta[SITES] = node.meta[SITES]
     results = {item: builder.item(fused, item.args[1]) for item in node.users}  # type: ignore[arg-type]
     if given["other"]:
-        totals = [item for item in quant.users if _is_result(item, 2)]
-        results |= dict.fromkeys(totals, builder.item(fused, len(value(node))))
+        results |= dict.fromkeys(results_of(quant, 2), builder.item(fused, len(value(node))))
     builder.replace(results)
     steps = ["add"] * bool(given["other"]) + [given["producer"]] * bool(given["producer"])
     return " + ".join([*steps, "quant"])

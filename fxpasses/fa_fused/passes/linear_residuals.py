@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 
 from torch import fx
 
 from fa_fused.common.report import LinearSite
 from fa_fused.graph import fusability
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, aten, dtype, is_tensor, shape, source, value
+from fa_fused.graph.nodes import NoMatch, aten, dtype, is_tensor, maker_of, shape, source, value
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.passes.linears import SITES
 from fa_kernels.linear.op import LINEAR
@@ -41,9 +40,8 @@ def _is_lone_add(add: fx.Node) -> bool:
 def _own_result(product: fx.Node) -> fx.Node:
     """The one result of a linear node, if ``product`` is that and its only use."""
     result = behind_reshapes(product)
-    if result.target is not operator.getitem or result.args[1] != 0:
+    if (linear := maker_of(result, 0)) is None:
         raise NoMatch
-    linear = source(result)
     if len(linear.meta.get(SITES, ())) != 1 or linear.kwargs["backend"] == "triton":
         raise NoMatch
     path = fusability.between([result], product, []) | {result}

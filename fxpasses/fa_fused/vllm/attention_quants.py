@@ -10,8 +10,17 @@ from torch import fx
 
 from fa_fused.common.config import Settings
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, arguments, aten, dtype, keeps_order, shape, value
-from fa_fused.vllm.nodes import name_of, results_of
+from fa_fused.graph.nodes import (
+    NoMatch,
+    arguments,
+    aten,
+    dtype,
+    keeps_order,
+    results_of,
+    shape,
+    value,
+)
+from fa_fused.vllm.nodes import name_of
 from fa_fused.vllm.schemes import FLOOR, token_shape_of
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.quant.scheme import QuantScheme

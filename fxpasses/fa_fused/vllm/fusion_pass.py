@@ -15,7 +15,7 @@ from fa_fused.common.config import Settings
 from fa_fused.common.report import left_by_fault
 from fa_fused.compile.fusion_pass import cache_key
 from fa_fused.graph.backup import Backup
-from fa_fused.graph.builder import Builder
+from fa_fused.graph.builder import apply_rewrite
 from fa_fused.vllm.attention_quants import fuse_attention_quants
 from fa_fused.vllm.linears import lower_linears
 from fa_fused.vllm.quants import lower_quants_and_norms
@@ -48,10 +48,7 @@ class VllmPass(InductorPass):
     def _rewrite(self, graph: fx.Graph) -> list[str]:
         outcomes = []
         for rewrite in (lower_quants_and_norms, fuse_attention_quants, lower_linears):
-            builder = Builder(graph)
-            outcomes += rewrite(builder, self._settings)
-            if builder.has_added:
-                builder.finish()
+            outcomes += apply_rewrite(graph, rewrite, self._settings)
         return outcomes
 
     def uuid(self) -> str:

@@ -11,13 +11,13 @@ from torch import fx
 
 from fa_fused.common.config import Settings
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import NoMatch, arguments, dtype, shape, value
+from fa_fused.graph.nodes import NoMatch, arguments, dtype, maker_of, results_of, shape, value
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.passes.linear_quants import QUANT_OPTIONS, only_feeds
 from fa_fused.passes.linears import is_constant
 from fa_fused.passes.lowering import is_plain_quant
 from fa_fused.vllm.linear_op import VLLM_LINEAR
-from fa_fused.vllm.nodes import maker_of, name_of, results_of
+from fa_fused.vllm.nodes import name_of
 from fa_kernels.linear.dispatch import unsupported_linear
 from fa_kernels.linear.spec import LinearSpec
 from fa_kernels.quant.op import QUANTIZE

@@ -11,11 +11,20 @@ from torch import fx
 
 from fa_fused.common.config import Settings
 from fa_fused.graph.builder import Builder
-from fa_fused.graph.nodes import arguments, aten, dtype, keeps_order, shape, source
+from fa_fused.graph.nodes import (
+    arguments,
+    aten,
+    dtype,
+    keeps_order,
+    maker_of,
+    results_of,
+    shape,
+    source,
+)
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.match.producers import weight_and_offset
 from fa_fused.passes.lowering import lower_quants
-from fa_fused.vllm.nodes import maker_of, name_of, results_of
+from fa_fused.vllm.nodes import name_of
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW
