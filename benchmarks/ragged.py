@@ -45,7 +45,7 @@ def cases() -> dict[str, Requests]:
 
 
 class Batch:
-    def __init__(self, requests: Requests, dtype: torch.dtype, heads_first: bool = False) -> None:
+    def __init__(self, requests: Requests, dtype: torch.dtype) -> None:
         self.requests = requests
         counts, lengths = torch.tensor(requests, dtype=torch.int32).T
         self.lengths, self.edges = (
@@ -56,14 +56,14 @@ class Batch:
         self.tables = torch.zeros(len(requests), WIDTH, dtype=torch.int32)
         self.tables[is_used] = torch.randperm(pages := int(is_used.sum()), dtype=torch.int32)
         cache = torch.randn(pages, PAGE, KV_HEADS, 2 * DIM).to(dtype).transpose(1, 2)
-        self.k, self.v = (cache.contiguous() if heads_first else cache).chunk(2, 3)
+        self.k, self.v = cache.chunk(2, 3)
         self.q = torch.randn(int(counts.sum()), HEADS, DIM).bfloat16()
         self.q_as_cache, self.scale = self.q.to(dtype), torch.ones(1)
         self.decodes = sum(new == 1 for new, _ in requests)
         self.prompt_edges = self.edges[self.decodes :] - self.decodes
 
-    def ours(self, backend: str = "auto") -> list[torch.Tensor]:
-        options: Any = {"k_scale": self.scale, "v_scale": self.scale, "backend": backend}
+    def ours(self) -> list[torch.Tensor]:
+        options: Any = {"k_scale": self.scale, "v_scale": self.scale}
         parts = (slice(self.decodes), None), (slice(self.decodes, None), self.prompt_edges)
         return [
             fa_fused.paged_attention(

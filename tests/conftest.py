@@ -1,4 +1,3 @@
-import contextlib
 import logging
 import os
 
@@ -40,9 +39,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def interpreted_on_cpu():
-    from support.compiling import without_codegen
+    from support.compiling import codegen_only_on_gpu
 
-    with contextlib.nullcontext() if HAS_GPU else without_codegen():
+    with codegen_only_on_gpu():
         yield
 
 

@@ -13,7 +13,7 @@ import torch
 import fa_fused
 from fa_fused.compile import pipeline
 from support import numerics
-from support.compiling import DEVICE, PLAN, without_codegen
+from support.compiling import DEVICE, PLAN, codegen_only_on_gpu
 from support.decoders import tiny_decoder, transformers
 
 ROOT = Path(__file__).parents[1]
@@ -70,8 +70,7 @@ def check_sample(code, no_fallback):
     names = {"torch": torch, "fa_fused": fa_fused, "transformers": transformers}
     names |= {"model": copy.deepcopy(eager), "inputs": {"input_ids": tokens}}
     torch.compiler.reset()
-    codegen = contextlib.nullcontext() if DEVICE == "cuda" else without_codegen()
-    with codegen, no_fallback() as sites:
+    with codegen_only_on_gpu(), no_fallback() as sites:
         exec(code, names)
         logits = names["model"](tokens, use_cache=False).logits
     # On a CPU, transformers ignores a `CompileConfig`.

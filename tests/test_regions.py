@@ -12,6 +12,7 @@ from torch import nn
 
 import fa_fused
 from fa_fused.common.config import Settings
+from support import numerics
 from support.compiling import PLAN, explain, random_qkv
 
 
@@ -30,9 +31,9 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, count=3):
+    def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(count))
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
 
     def forward(self, x):
         for block in self.blocks:
@@ -105,7 +106,7 @@ def test_a_skipped_block_gives_eagers_result_through_all_of_inductor():
     for block in model.blocks:
         block.register_forward_hook(torch.compiler.disable(lambda *call: seen.append(call[1:])))
     model(x)
-    errors = [(out - Block()(*args)).float().norm() / out.float().norm() for args, out in seen]
+    errors = [numerics.relative_error(out, Block()(*args)) for args, out in seen]
     assert max(errors[0], errors[2]) < 0.005 < errors[1]
     assert skipped_in(model) == [*NAMES[:2], *NAMES[4:]]
 

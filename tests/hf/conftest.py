@@ -1,16 +1,13 @@
-import contextlib
-
 import pytest
 
 import fa_fused
-from support.compiling import DEVICE, PLAN, without_codegen
+from support.compiling import DEVICE, PLAN
 from support.generating import compiled_copy, plain_model
 
 
 @pytest.fixture
-def our_backend():
-    with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
-        yield fa_fused.backend(**PLAN)
+def our_backend(interpreted_on_cpu):
+    return fa_fused.backend(**PLAN)
 
 
 @pytest.fixture

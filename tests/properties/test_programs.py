@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import fa_fused
-from support.compiling import DEVICE, PLAN, without_codegen
+from support.compiling import DEVICE, PLAN, codegen_only_on_gpu
 from support.generated import Program, key_marks
 from support.properties import EvenChoices
 
@@ -109,7 +109,7 @@ def check_program(pick, caplog, tally, **forced):
         given, eager_given = (program.inputs(seed, DEVICE, longer, counts_keys) for _ in range(2))
         for tensor in given[:6]:  # Dynamo cannot follow a symbolic head size through `chunk`
             torch._dynamo.mark_static(tensor, tensor.dim() - 1)
-        with contextlib.nullcontext() if DEVICE == "cuda" else without_codegen():
+        with codegen_only_on_gpu():
             results = compiled(*given)
         assert not [record for record in caplog.records if record.exc_info], "a rewrite failed"
         sites = list(itertools.chain(*graphs))

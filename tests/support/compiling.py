@@ -5,6 +5,7 @@ interpreted: building C++ for each small program would take most of an hour. `te
 and `test_models.py` take Inductor's whole path there too.
 """
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -19,6 +20,10 @@ PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 def without_codegen():
     interpreted = torch_private.compile_without_codegen
     return mock.patch.object(torch_private, "compile_with_inductor", interpreted)
+
+
+def codegen_only_on_gpu():
+    return contextlib.nullcontext() if DEVICE == "cuda" else without_codegen()
 
 
 def explain_on_cpu(fn, *args, **settings):
