@@ -14,7 +14,7 @@ import fa_kernels
 LAYERS = [
     ["fa_fused.cli"],
     ["fa_fused.hf", "fa_fused.vllm"],
-    ["fa_fused.serving", "fa_fused.quantize", "fa_fused.scaled_linear"],
+    ["fa_fused.serving", "fa_fused.quantize", "fa_fused.scaled_linear", "fa_fused.sdpa"],
     ["fa_fused.compile"],
     ["fa_fused.passes"],
     ["fa_fused.match"],

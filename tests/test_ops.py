@@ -27,11 +27,14 @@ def examples():
     pages = paged([torch.randn(2, n, 2, 64).unbind() for n in (5, 40, 1)], dtype=q.dtype)
     pages = *(cache.nan_to_num() for cache in pages[:2]), *pages[2:], *[None] * 5
     route = {"backend": BACKEND, "query_dtype": q.dtype}
+    eager = {"is_causal": True, "scale": None, "qk_format": "fp8"}
     norm = {"scheme": "token", "producer": "rms_norm", "eps": 1e-6}
     weight = random(32, 64), random(32, 1).float(), random(32)
     linear = {"dtype": q.dtype, "backend": "reference", **norm}
     return {
         "attention": ((q, k, v, *[None] * 10), {"scale": 0.1, "causal": True, **route}),
+        "attention_with_lse": ((q, k, v, *[None] * 10), {"scale": 0.1, **route}),
+        "sdpa": ((q, k, v, None), eager | {"returns_lse": True}),
         "summarize_mask": ((random(2, 1, 70, 200) < 1.5, 64, 64), {}),
         "group_keys": ((None, random(2, 1, 70, 200) < -1.5, 70, 200, True), {}),
         "paged_attention": ((tokens, *pages), {"window": 9}),

@@ -7,6 +7,7 @@ from fa_fused.common.report import FusionError, Generation, LinearSite, QuantSit
 from fa_fused.compile.backend import backend, explain, report_of
 from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.quantize import quantize_fp8
+from fa_fused.sdpa import scaled_dot_product_attention
 from fa_fused.serving.cache import CacheFullError, PagedKVCache
 from fa_fused.serving.paged import append_kv, paged_attention
 from fa_fused.serving.warmup import Warmup, warmup
@@ -32,6 +33,7 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "report_of",
+    "scaled_dot_product_attention",
     "warmup",
     "workspace_bytes",
 ]

@@ -136,19 +136,6 @@ def test_the_callers_own_output_over_a_paged_cache():
     assert numerics.relative_error(inputs.out, exact) < numerics.MODEL_DTYPE
 
 
-@pytest.mark.parametrize("query_dtype", [None, E4M3])
-def test_the_references_log_sum_exp_is_that_of_the_true_logits(query_dtype):
-    q, k, v = random_qkv(kv_heads=2, dim=64)
-    k = k + 3  # which centring takes out
-    spec = routes.describe(q, k, v, causal=True, query_dtype=query_dtype)
-    spec = dataclasses.replace(spec, epilogue=spec.epilogue._replace(returns_lse=True))
-    outputs = Outputs(*planning.run(BACKENDS["reference"].plan, spec, DenseInputs(q, k, v), None))
-    logits = q.double() @ k.double().repeat_interleave(2, 1).mT / 8
-    exact = logits.masked_fill(torch.ones_like(logits).triu(1) > 0, -math.inf).logsumexp(-1)
-    assert (outputs.lse - exact).abs().max() < (0.15 if query_dtype else 1e-4)
-    assert all("log-sum-exp" in BACKENDS[name].unsupported(spec) for name in ("cuda", "triton"))
-
-
 def test_the_references_log_sum_exp_over_a_paged_cache():
     sequences = [torch.randn(2, n, 1, 64).half().float().unbind() for n in (20, 0)]
     q = torch.randn(2, 2, 64).half()

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from fa_kernels.attention.mask import _plan_groups, _plan_summary
+from fa_kernels.attention.mask import plan_groups, plan_summary
 from fa_kernels.attention.paged_op import describe_paged
 from fa_kernels.attention.schedule import prefill_tiling
 from fa_kernels.attention.selection import BACKENDS
@@ -102,9 +102,9 @@ def attention(
         tensors = {name: options[name] for name in DenseInputs._fields if name in options}
         inputs = routes.prepared("reference", spec, DenseInputs(q, k, k, **tensors))
         if mask:
-            yield _plan_summary, inputs.mask, *prefill_tiling(spec)[:2]
+            yield plan_summary, inputs.mask, *prefill_tiling(spec)[:2]
         if inputs.key_groups is not None:
-            yield _plan_groups, None, inputs.mask, q_len, kv_len, False
+            yield plan_groups, None, inputs.mask, q_len, kv_len, False
         yield BACKENDS[by].plan, spec, inputs, None
         return
     k = k.view(-1, 8, page, dim)

@@ -17,10 +17,9 @@ def relative_error(result, expected):
     return ((result - expected).norm() / expected.norm()).item()
 
 
-def exact_attention(q, k, v, mask=None, causal=False, scale=None, softcap=None, sinks=None):
-    """In float64, with zeros for a row that sees nothing. Shares no code with `reference`."""
-    group = q.shape[1] // k.shape[1]
-    k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
+def exact_logits(q, k, mask=None, causal=False, scale=None, softcap=None, sinks=None):
+    """In float64, with a sink as one more key."""
+    k = k.double().repeat_interleave(q.shape[1] // k.shape[1], 1)
     logits = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     if mask is not None:
@@ -29,4 +28,10 @@ def exact_attention(q, k, v, mask=None, causal=False, scale=None, softcap=None, 
         logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.double()[:, None, None].expand_as(logits[..., :1])], -1)
-    return logits.softmax(-1).nan_to_num(0)[..., : k.shape[2]] @ v
+    return logits
+
+
+def exact_attention(q, k, v, *args, **options):
+    """In float64, with zeros for a row that sees nothing. Shares no code with `reference`."""
+    weights = exact_logits(q, k, *args, **options).softmax(-1).nan_to_num(0)[..., : k.shape[2]]
+    return weights @ v.double().repeat_interleave(q.shape[1] // k.shape[1], 1)

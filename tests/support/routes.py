@@ -6,13 +6,12 @@ import torch
 
 from fa_kernels.attention.dispatch import route_of_node
 from fa_kernels.attention.mask import GROUP_KEYS, SUMMARIZE_MASK
-from fa_kernels.attention.op import ATTENTION, describe_dense
+from fa_kernels.attention.op import ATTENTION, ATTENTION_WITH_LSE, describe_dense
 from fa_kernels.attention.reference.backend import ReferenceBackend
 from fa_kernels.attention.schedule import prefill_tiling
 from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.attention.spec import DenseInputs, Epilogue, Outputs
 from fa_kernels.attention.triton import key_groups, mask_summary
-from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.target import NAMED_TARGETS, target_of
 from support import numerics, planning
 
@@ -31,7 +30,7 @@ def describe(q, k, v, *, query_dtype=None, causal=False, scale=None, quant=None,
         scale or q.shape[3] ** -0.5,
         causal,
         more.get("softcap"),
-        Epilogue(quant and QuantScheme.parse(quant), more.get("heads_first", False)),
+        Epilogue.of_node(quant, more.get("heads_first", False), more.get("returns_lse", False)),
     )
     return dataclasses.replace(spec, query_dtype=query_dtype or q.dtype)
 
@@ -59,6 +58,7 @@ def prepared(backend, spec, inputs):
         if interprets:
             planning.run(mask_summary.summarize_mask, tiles.fill_(-1), key_mask, *arguments)
         inputs = inputs._replace(tiles=tiles, key_mask=key_mask)
+    mask = None if spec.epilogue.returns_lse else mask
     if spec.quantizes_keys and spec.centres_keys and (bounds is not None or mask is not None):
         arguments = bounds, mask, spec.queries.length, spec.kv.length, spec.mask.causal
         inputs = inputs._replace(key_groups=GROUP_KEYS(*arguments))
@@ -82,8 +82,9 @@ def run(backend, q, k, v, imitates=None, **options):
     # The first call of a kind makes its plan, and the second finds it.
     settings = {"scale": spec.scale, "query_dtype": spec.query_dtype, "causal": spec.mask.causal}
     settings |= {"output_quant": options.get("quant"), "heads_first": spec.epilogue.heads_first}
+    op = ATTENTION_WITH_LSE if spec.epilogue.returns_lse else ATTENTION
     first, second = (
-        ATTENTION(*inputs[:-1], backend=backend, strict=True, softcap=spec.softcap, **settings)
+        op(*inputs[:-1], backend=backend, strict=True, softcap=spec.softcap, **settings)
         for _ in range(2)
     )
     for a, b in zip(first, second, strict=True):

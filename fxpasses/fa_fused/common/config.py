@@ -15,12 +15,13 @@ from fa_kernels.runtime.target import NAMED_TARGETS, Target, target_of
 
 _ENVIRONMENT_PREFIX = "FA_FUSED_"
 ATTENTION_BACKENDS = ("auto", "triton", "cuda", "trtllm", "cudnn", "flash", "reference")
+QK_FORMATS = ("fp8", "int8")
 _CHOICES = {
     "attention_backend": ATTENTION_BACKENDS,
     "quant_backend": ("auto", "triton", "cuda", "inductor"),
     "linear_backend": ("auto", "cuda", "triton", "torch"),
     "fp8_attention": ("auto", "always", "never"),
-    "qk_format": ("fp8", "int8"),
+    "qk_format": QK_FORMATS,
     "target": tuple(NAMED_TARGETS),
 }
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}

@@ -92,8 +92,8 @@ def beyond_gpu_kernels(spec: AttentionSpec) -> str | None:
         return f"the softmax scale {spec.scale} is not positive and finite"
     if not spec.target.has_fp8 and (spec.quantizes_query or spec.has_fp8_kv or spec.epilogue.quant):
         return f"{spec.target} has no FP8 instructions"
-    if spec.epilogue.returns_lse:
-        return "the kernels return no log-sum-exp"
+    if spec.epilogue.returns_lse and spec.is_paged:
+        return "the paged kernels return no log-sum-exp"
     return spec.beyond_limits()
 
 

@@ -39,7 +39,7 @@ def _empty_summary(empty: Empty, mask: Operand, rows: int, keys: int) -> tuple[A
     return tiles, empty((batch, kv_len), dtype=torch.bool)
 
 
-def _plan_summary(plan: Plan, mask: Buffer, rows: int, keys: int) -> tuple[Buffer, Buffer]:
+def plan_summary(plan: Plan, mask: Buffer, rows: int, keys: int) -> tuple[Buffer, Buffer]:
     summary = _empty_summary(plan.empty, mask, rows, keys)
     if mask.numel() == 0:
         return summary
@@ -57,7 +57,7 @@ def _empty_groups(empty: Empty, bounds: Operand, mask: Operand, kv_len: int) -> 
     return empty((batch, kv_len + 1 + 3 * key_group_slots(kv_len)), dtype=torch.int32)
 
 
-def _plan_groups(
+def plan_groups(
     plan: Plan, bounds: Operand, mask: Operand, q_len: int, kv_len: int, causal: bool
 ) -> Buffer:
     """``bounds`` and ``mask`` are as in `DenseInputs`, and at least one is given."""
@@ -81,11 +81,11 @@ def _groups_shape(bounds: Any, mask: Any, q_len: int, kv_len: int, causal: bool)
 
 SUMMARIZE_MASK = define(
     "summarize_mask(Tensor mask, int rows, int keys) -> (Tensor, Tensor)",
-    planned(_plan_summary),
+    planned(plan_summary),
     lambda mask, rows, keys: _empty_summary(mask.new_empty, mask, rows, keys),
 )
 GROUP_KEYS = define(
     "group_keys(Tensor? bounds, Tensor? mask, SymInt q_len, SymInt kv_len, bool causal) -> Tensor",
-    planned(_plan_groups),
+    planned(plan_groups),
     _groups_shape,
 )

@@ -19,6 +19,9 @@ MAX_DECODE_QUERIES = 16
 MOST_KEYS = 1 << 28
 MOST_QUERY_ROWS = 1 << 30
 
+# Of a table of blocks: a block's queries and keys, and the states other than hidden.
+MASK_BLOCK, PARTIAL_BLOCK, FULL_BLOCK = 128, 1, 2
+
 # A size is None while it is symbolic, so that a compiled graph's route cannot depend on it. By the
 # time a call is planned, all sizes are known.
 Size = int | Any
@@ -54,6 +57,7 @@ class Mask(NamedTuple):
     has_ranges: bool = False  # each query sees one range of keys
     kind: MaskKind | None = None  # of the mask tensor, if there is one
     window: int | None = None  # it counts the current token
+    has_blocks: bool = False  # a table says which blocks of queries and keys are hidden or full
 
 
 class Epilogue(NamedTuple):
@@ -62,9 +66,11 @@ class Epilogue(NamedTuple):
     returns_lse: bool = False
 
     @staticmethod
-    def of_node(output_quant: str | None, heads_first: bool = False) -> Epilogue:
+    def of_node(
+        quant: str | None, heads_first: bool = False, returns_lse: bool = False
+    ) -> Epilogue:
         """A graph node carries its scheme as text."""
-        return Epilogue(QuantScheme.parse(output_quant) if output_quant else None, heads_first)
+        return Epilogue(QuantScheme.parse(quant) if quant else None, heads_first, returns_lse)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +131,8 @@ class AttentionSpec:
     @property
     def is_decode(self) -> bool:
         layout, length = self.queries
-        return layout == "dense" and length is not None and length <= MAX_DECODE_QUERIES
+        is_short = layout == "dense" and length is not None and length <= MAX_DECODE_QUERIES
+        return is_short and not self.mask.has_blocks
 
     @property
     def is_wide(self) -> bool:
@@ -152,7 +159,8 @@ class AttentionSpec:
     @property
     def hides_keys(self) -> bool:
         """Whether a key that one query sees may be hidden from another."""
-        return self.mask.causal or self.mask.has_ranges or self.mask.kind in ("bool", "bias")
+        mask = self.mask
+        return mask.causal or mask.has_ranges or mask.has_blocks or mask.kind in ("bool", "bias")
 
     @property
     def window(self) -> int:
@@ -192,6 +200,10 @@ class DenseInputs(NamedTuple):
     k_centre: Operand = None  # fp32 [batch, kv_heads, centres, head_dim], of an FP8 cache
     key_groups: Operand = None  # `group_keys` makes it. Without it, K has one centre
     short_tiles: Operand = None  # in place of ``tiles``, should short inputs stay in 16 bits
+    # uint8 [batch, heads, query blocks, key blocks]: 0, PARTIAL_BLOCK or FULL_BLOCK. It excludes
+    # ``causal`` and ``mask``. ``bounds`` then has to cover all that the blocks let a query see.
+    blocks: Operand = None
+    block_bounds: Operand = None  # like ``bounds``: what a query sees of the partial blocks
     out: Operand = None  # the caller's own output, laid out as `empty_outputs` would
 
 
@@ -216,7 +228,7 @@ class PagedInputs(NamedTuple):
 class Outputs(NamedTuple):
     out: Operand  # shaped like q, with V's head size
     scales: Operand  # fp32, of `QuantScheme.scale_shape`; empty unless the scheme is dynamic
-    lse: Operand = None  # fp32, shaped like q without its last dimension; natural log
+    lse: Operand = None  # fp32, shaped like q without its last dimension; natural log; dense
 
 
 class Partials(NamedTuple):

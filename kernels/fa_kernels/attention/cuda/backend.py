@@ -102,6 +102,8 @@ def _beyond_dense(spec: AttentionSpec) -> str | None:
 
 
 def _beyond_fp8_cache(spec: AttentionSpec) -> str | None:
+    if spec.epilogue.returns_lse or spec.mask.has_blocks:
+        return "the CUDA kernel for an FP8Cache takes no block mask, and returns no log-sum-exp"
     if spec.queries.length != 1 or spec.mask.kind not in (None, "keys") or not spec.centres_keys:
         return "the CUDA kernel for an FP8Cache takes one query, a bool mask, and plain softmax"
     return _beyond_head_sizes(spec, _DECODE_SIZES)

@@ -19,6 +19,8 @@ struct Params {
   const u8* masked_k;
   const float* masked_scales;
   const int* bounds;
+  const u8* block_states;
+  const int* block_bounds;
   const u8* mask;
   const int* summary;
   const u8* key_mask;
@@ -26,14 +28,16 @@ struct Params {
   const float* static_scale;
   Out* out;
   float* out_scales;
+  float* lse;
   i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], key_mask_stride;
-  i64 out_strides[3], sinks_stride;
+  i64 blocks_strides[4], block_bounds_strides[3], out_strides[3], sinks_stride;
   int q_len, kv_len, flat_kv_heads, section;
   float scale, softcap;
 };
 
 constexpr int V_PARTS = V_PADDED / V_TILE, PER_KV_HEAD = GROUP * V_PARTS;
 constexpr int QUERY_WARPS = 3;
+constexpr int FULL_BLOCK = 2;  // as in spec.py. A block is an item's rows by a step's keys
 
 struct Place {
   int flat_kv_head, batch, head, first_row, first_channel;
@@ -58,14 +62,21 @@ INLINE Place place_of(const Params& p, u32 item) {
 }
 
 // Rows past the end repeat the last query.
-INLINE int2 key_range(const Params& p, const Place& place, int row) {
+INLINE int2 key_range(const Params& p, const Place& place, int row, const int* bounds,
+                      const i64 (&strides)[3]) {
   const int query = min(place.first_row + row, p.q_len - 1);
   int2 range = {0, CAUSAL ? min(query + 1, p.kv_len) : p.kv_len};
-  if (p.bounds) {
-    const int* pair = p.bounds + place.batch * p.bounds_strides[0] + query * p.bounds_strides[1];
-    range = {min(max(pair[0], 0), p.kv_len), min(max(pair[p.bounds_strides[2]], 0), range.y)};
+  if (bounds) {
+    const int* pair = bounds + place.batch * strides[0] + query * strides[1];
+    range = {min(max(pair[0], 0), p.kv_len), min(max(pair[strides[2]], 0), range.y)};
   }
   return range;
+}
+
+// The keys that a row sees of the tiles that are masked.
+INLINE int2 masking_range(const Params& p, const Place& place, int row) {
+  if constexpr (BLOCK_MASK) return key_range(p, place, row, p.block_bounds, p.block_bounds_strides);
+  else return key_range(p, place, row, p.bounds, p.bounds_strides);
 }
 
 INLINE void produce_items(const Params& p, Stream& stream) {
@@ -89,7 +100,7 @@ INLINE void produce_items(const Params& p, Stream& stream) {
     NO_UNROLL
     for (int row = thread; row < ROWS; row += QUERY_THREADS) {
       const i64 query = min(place.first_row + row, p.q_len - 1);
-      item.range[row] = key_range(p, place, row);
+      item.range[row] = masking_range(p, place, row);
       item.out[row] = row >= rows ? -1
                                   : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
                                         query * p.out_strides[2] + place.first_channel;
@@ -101,6 +112,10 @@ INLINE void produce_items(const Params& p, Stream& stream) {
     }
     if (thread < V_TILE / 4) ((float4*)item.v_scale)[thread] = v_scales;
     item.channels = V_DIM - place.first_channel;
+    if (RETURNS_LSE) {
+      item.lse = p.lse + (i64(place.batch) * (KV_HEADS * GROUP) + place.head) * p.q_len +
+                 place.first_row;
+    }
     const auto query = [&](int row) { return q + row * p.q_strides[2]; };
     store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query,
                                [](int) { return nullptr; });
@@ -120,6 +135,11 @@ INLINE void consult_summary(const Params& p, const Place& place, int tile, bool&
     clear &= tile >= summary[0] && tile < summary[1];
   }
   live &= any_live;
+}
+
+INLINE int block_state(const Params& p, const Place& place, int tile) {
+  return p.block_states[place.batch * p.blocks_strides[0] + place.head * p.blocks_strides[1] +
+                  place.first_row / ROWS * p.blocks_strides[2] + tile * p.blocks_strides[3]];
 }
 
 INLINE void produce_steps(const Params& p, Stream& stream) {
@@ -153,8 +173,9 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
     // Some row sees a key in `any`, and all rows see all keys in `all`.
     int2 any = {p.kv_len, 0}, all = {0, p.kv_len};
     for (int row = lane; row < ROWS; row += 32) {
-      const int2 range = key_range(p, place, row);
-      if (range.x < range.y) any = {min(any.x, range.x), max(any.y, range.y)};
+      const int2 outer = key_range(p, place, row, p.bounds, p.bounds_strides);
+      const int2 range = BLOCK_MASK ? masking_range(p, place, row) : outer;
+      if (outer.x < outer.y) any = {min(any.x, outer.x), max(any.y, outer.y)};
       all = {max(all.x, range.x), min(all.y, range.y)};
     }
     any = {__reduce_min_sync(ALL_LANES, any.x), __reduce_max_sync(ALL_LANES, any.y)};
@@ -167,6 +188,13 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
       bool live = own * KEYS < any.y, clear = own * KEYS >= all.x && (own + 1) * KEYS <= all.y;
       if (p.summary && live) consult_summary(p, place, own, live, clear);
       const float k_scale = live ? p.k_scales[first_tile + own] : 0.0f;
+      bool is_full = false;
+      if (BLOCK_MASK && live) {
+        const int state = block_state(p, place, own);
+        live = state != 0, is_full = state == FULL_BLOCK;
+        clear |= is_full && (own + 1) * KEYS <= p.kv_len;
+      }
+      const u32 full_tiles = BLOCK_MASK ? __ballot_sync(ALL_LANES, is_full) : 0;
       const u32 clear_tiles = __ballot_sync(ALL_LANES, clear);
       for (u32 left = __ballot_sync(ALL_LANES, live); left; left &= left - 1) {
         const int index = __ffs(left) - 1, tile = base + index;
@@ -181,8 +209,12 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
             if (lane == word) hidden = bits;
           }
         }
-        send(first_tile + tile, starts | (masked ? MASKED : 0), tile * KEYS,
-             __shfl_sync(ALL_LANES, k_scale, index), hidden);
+        int flags = starts | (masked ? MASKED : 0);
+        if (masked && full_tiles >> index & 1) {  // only the end of the keys limits this one
+          flags |= IGNORES_RANGES;
+          hidden |= ~bits_between(0, p.kv_len - tile * KEYS - 32 * lane);
+        }
+        send(first_tile + tile, flags, tile * KEYS, __shfl_sync(ALL_LANES, k_scale, index), hidden);
         values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
         starts = 0;
       }

@@ -9,6 +9,7 @@ from fa_kernels.attention.epilogue import Destination
 from fa_kernels.attention.numerics import has_half_scores, scales_masked_keys
 from fa_kernels.attention.schedule import CUDA_ROWS, Schedule, Tiling, heads_in_l2, prefill_tiling
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
+from fa_kernels.attention.triton.lse import with_centres_restored
 from fa_kernels.attention.triton.mask_summary import summary_strides
 from fa_kernels.common.layout import (
     as_float32,
@@ -50,6 +51,8 @@ def consumer_constants(
         "HALF_SCORES": has_half_scores(spec),
         "SCALES_MASKED_KEYS": scales_masked_keys(spec),
         "DENSE_MASK": spec.mask.kind == "bool",
+        "BLOCK_MASK": spec.mask.has_blocks,
+        "RETURNS_LSE": spec.epilogue.returns_lse,
         "SOFTCAP": spec.softcap is not None,
         "SINKS": spec.has_sinks,
     }
@@ -79,8 +82,15 @@ def attend_to_tiles(
         constants["THREADS"],
         constants["SHARED_BYTES"],
         q=inputs.q,
-        **tiles._asdict(),
+        k=tiles.k,
+        v=tiles.v,
+        k_scales=tiles.k_scales,
+        v_scales=tiles.v_scales,
+        masked_k=tiles.masked_k,
+        masked_scales=tiles.masked_scales,
         bounds=inputs.bounds,
+        block_states=inputs.blocks,
+        block_bounds=inputs.block_bounds,
         mask=inputs.mask,
         summary=inputs.tiles,
         key_mask=inputs.key_mask,
@@ -88,8 +98,11 @@ def attend_to_tiles(
         static_scale=as_float32(plan, inputs.out_scale),
         out=to.outputs.out,
         out_scales=to.outputs.scales,
+        lse=to.outputs.lse,
         q_strides=broadcast_strides(inputs.q, 4)[:3],
         bounds_strides=broadcast_strides(inputs.bounds, 3),
+        blocks_strides=broadcast_strides(inputs.blocks, 4),
+        block_bounds_strides=broadcast_strides(inputs.block_bounds, 3),
         mask_strides=broadcast_strides(inputs.mask, 4),
         summary_strides=summary_strides(inputs.mask, listed.rows, listed.keys),
         key_mask_stride=broadcast_strides(inputs.key_mask, 2)[0],
@@ -102,4 +115,4 @@ def attend_to_tiles(
         scale=spec.scale,
         softcap=spec.softcap or 0.0,
     )
-    return to.finish()
+    return with_centres_restored(plan, spec, inputs, tiles.centres, to.finish())

@@ -9,7 +9,7 @@
 // zero, and joins the fp32 sum through the multiply-add that rescales it anyway. That also lets
 // each tile scale its weights by its own maximum, so that no long, flat tail is flushed to zero.
 //
-// Constants: Out, SINKS, DENSE_MASK, V_DIM, and those of the headers.
+// Constants: Out, SINKS, DENSE_MASK, BLOCK_MASK, RETURNS_LSE, V_DIM, and those of the headers.
 #pragma once
 
 #include "attention/cuda/prefill_scores.cuh"
@@ -34,7 +34,8 @@ INLINE void hide_keys(Scores& scores, const Item& item, const Step& step, int ro
   const int column = threadIdx.x % 4 * 2, key = step.first_key + column;
   UNROLL
   for (int r = 0; r < 2; r++) {
-    const int2 range = item.range[row + 8 * r];
+    int2 range = item.range[row + 8 * r];
+    if (BLOCK_MASK && step.flags & IGNORES_RANGES) range = {step.first_key, step.first_key + KEYS};
     UNROLL
     for (int word = 0; word < 4; word++) {
       const int base = key + 32 * word;  // the key of bit 0
@@ -70,6 +71,9 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
     };
     float whole = total[r];
     if (SINKS && whole != 0.0f) whole += TOP_WEIGHT * fast_exp2(item.sink[row + 8 * r] - anchor[r]);
+    if (RETURNS_LSE && offset >= 0 && column == 0) {
+      item.lse[row + 8 * r] = (anchor[r] + __log2f(whole * (1 / TOP_WEIGHT))) * (1 / LOG2E);
+    }
     const float inverse = __fdividef(1.0f, whole);
     if (offset < 0 && (!QUANT || QUANT_STATIC)) continue;  // a dynamic scale needs all lanes
     UNROLL

@@ -25,10 +25,11 @@ struct Item {
   i64 mask[ROWS];    // an offset into a dense mask
   float v_scale[V_TILE];
   alignas(16) int channels;  // how many of V_TILE exist
+  float* lse;                // of the first row
 };
 
 // Each producer warp may write one byte of a step's flags. Any of them can ask for a mask.
-enum StepFlags { STARTS_ITEM = 1, MASKED = 0x02020202, ENDS_STREAM = 4 };
+enum StepFlags { STARTS_ITEM = 1, MASKED = 0x02020202, ENDS_STREAM = 4, IGNORES_RANGES = 8 };
 
 struct alignas(16) Step {
   int flags;

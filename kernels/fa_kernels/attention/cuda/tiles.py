@@ -23,8 +23,9 @@ class Tiles(NamedTuple):
     v: Buffer
     k_scales: Buffer
     v_scales: Buffer
-    masked_k: Buffer | None = None  # the last two exist only if `scales_masked_keys`
+    masked_k: Buffer | None = None  # this and its scales exist only if `scales_masked_keys`
     masked_scales: Buffer | None = None
+    centres: Buffer | None = None
 
 
 def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Tiles:
@@ -86,5 +87,6 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
         )
 
     run(True, chunks, None)
-    run(False, tiles, key_centres(plan, spec, inputs._replace(k=k), statistics))
-    return result
+    centres = key_centres(plan, spec, inputs._replace(k=k), statistics)
+    run(False, tiles, centres)
+    return result._replace(centres=centres)

@@ -68,7 +68,7 @@ def attention(spec: AttentionSpec, inputs: DenseInputs, like_cuda: bool) -> tupl
         else:
             scores = grouped_matmul(q[:, :, queries], k.mT)
         if masked is not None:
-            by_key = masked[:, None, queries].repeat_interleave(tile, 3)[..., : k.shape[2]]
+            by_key = masked[:, :, queries].repeat_interleave(tile, 3)[..., : k.shape[2]]
             scores = grouped_matmul(q[:, :, queries], k_by_key.mT).where(by_key, scores)
         if shift is not None:
             scores = scores + shift[:, :, queries].take_along_dim(choices, 3)

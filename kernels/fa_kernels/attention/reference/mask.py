@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fa_kernels.attention.numerics import HIDING_GAP
 from fa_kernels.attention.schedule import Tiling
-from fa_kernels.attention.spec import DenseInputs
+from fa_kernels.attention.spec import FULL_BLOCK, MASK_BLOCK, PARTIAL_BLOCK, DenseInputs
 from fa_kernels.common.layout import ceil_div
 
 
@@ -58,11 +58,25 @@ def visible_keys(inputs: DenseInputs, causal: bool, queries: slice) -> Tensor:
     if causal:
         visible = visible & (keys <= torch.arange(inputs.q.shape[2], device=device)[queries, None])
     if inputs.bounds is not None:
-        first, end = query_rows(inputs.bounds[:, None], queries).split(1, -1)
-        visible = visible & (keys >= first) & (keys < end)
+        visible = visible & _within(inputs.bounds, queries, keys)
     if inputs.mask is not None:
         visible = visible & live_entries(query_rows(inputs.mask, queries))
+    if inputs.blocks is not None:
+        states = _blocks_by_query(inputs)[:, :, queries][..., keys // MASK_BLOCK]
+        partial = states == PARTIAL_BLOCK
+        if inputs.block_bounds is not None:
+            partial = partial & _within(inputs.block_bounds, queries, keys)
+        visible = visible & (partial | (states == FULL_BLOCK))
     return visible
+
+
+def _within(bounds: Tensor, queries: slice, keys: Tensor) -> Tensor:
+    first, end = query_rows(bounds[:, None], queries).split(1, -1)
+    return (keys >= first) & (keys < end)
+
+
+def _blocks_by_query(inputs: DenseInputs) -> Tensor:
+    return inputs.blocks.repeat_interleave(MASK_BLOCK, 2)[:, :, : inputs.q.shape[2]]
 
 
 def key_ranges(
@@ -78,10 +92,11 @@ def key_ranges(
 
 
 def masked_tiles(inputs: DenseInputs, causal: bool, rows: int, tiling: Tiling) -> Tensor:
-    """``[batch or 1, q_len, key tiles]``: where a kernel that takes ``rows`` queries masks."""
+    """``[batch, heads, q_len, key tiles]``: where a kernel that takes ``rows`` queries masks."""
     q_len, kv_len, device = inputs.q.shape[2], inputs.k.shape[2], inputs.q.device
     tiles = torch.arange(ceil_div(kv_len, tiling.keys), device=device)
-    first, end = (x[..., None] for x in key_ranges(inputs.bounds, q_len, kv_len, causal, device))
+    bounds = inputs.bounds if inputs.blocks is None else inputs.block_bounds
+    first, end = (x[..., None] for x in key_ranges(bounds, q_len, kv_len, causal, device))
     masked = (tiles * tiling.keys < first) | ((tiles + 1) * tiling.keys > end)
     if inputs.mask is not None and inputs.tiles is not None:
         runs = inputs.tiles.view(len(inputs.mask), -1, 2 * len(tiles) + 3)
@@ -89,8 +104,12 @@ def masked_tiles(inputs: DenseInputs, causal: bool, rows: int, tiling: Tiling) -
         if inputs.mask.shape[2] > 1:
             untouched = untouched.repeat_interleave(tiling.rows, 1)[:, :q_len]
         masked = masked | ~untouched
-    blocks = F.pad(masked, (0, 0, 0, -q_len % rows)).unflatten(1, (-1, rows)).any(2)
-    return blocks.repeat_interleave(rows, 1)[:, :q_len]
+    masked = F.pad(masked, (0, 0, 0, -q_len % rows)).unflatten(1, (-1, rows)).any(2)
+    masked = masked.repeat_interleave(rows, 1)[:, None, :q_len]
+    if inputs.blocks is not None:
+        states = _blocks_by_query(inputs)[..., tiles * tiling.keys // MASK_BLOCK]
+        masked = masked & ((states != FULL_BLOCK) | ((tiles + 1) * tiling.keys > kv_len))
+    return masked
 
 
 def query_rows(tensor: Tensor, queries: slice) -> Tensor:
@@ -105,4 +124,6 @@ def used_keys(inputs: DenseInputs, causal: bool) -> Tensor:
         used = used & (keys >= inputs.span[:, :1]) & (keys < inputs.span[:, 1:])
     if inputs.mask is not None:
         used = used & live_entries(inputs.mask).any(2).any(1)
+    elif inputs.key_mask is not None:
+        used = used & inputs.key_mask
     return used[:, None, :, None]

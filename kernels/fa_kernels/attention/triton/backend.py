@@ -18,6 +18,8 @@ class TritonBackend(Backend):
     def beyond_kernels(self, spec: AttentionSpec) -> str | None:
         if spec.has_fp8_kv and not spec.is_decode and not spec.is_paged:
             return "only decode reads an FP8 cache directly"
+        if spec.mask.has_blocks:
+            return "only the 8-bit CUDA kernel for sm90 reads a block mask"
         return beyond_gpu_kernels(spec) or mismatched_query(spec)
 
     def unprofitable(self, spec: AttentionSpec) -> str | None:

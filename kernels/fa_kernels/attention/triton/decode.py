@@ -19,6 +19,7 @@ import triton.language as tl
 from fa_kernels.attention.epilogue import TRITON_GROUPS, Destination
 from fa_kernels.attention.schedule import prefill_tiling, row_tiles, split_schedule
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
+from fa_kernels.attention.triton.lse import with_centres_restored
 from fa_kernels.attention.triton.mask_summary import summary_strides
 from fa_kernels.attention.triton.merge import store_partials
 from fa_kernels.attention.triton.operands import load_rows, quantize_keys_and_values, quantized_rows
@@ -29,6 +30,7 @@ from fa_kernels.attention.triton.steps import (
     key_is_used,
     key_ranges,
     listed_tile,
+    log_sum_exp,
     masked_logits,
     normalized,
     soft_capped,
@@ -117,7 +119,7 @@ def _attend_tile(
 def decode_kernel(
     q, q_strides, k, k_strides, v, v_strides, k_scale, k_scale_strides, v_scale, v_scale_strides,
     k_tile_scales, bounds, bounds_strides, mask, mask_strides, summary, summary_stride,
-    key_mask, key_mask_stride, partial_sums, partial_stats, out, out_strides, out_scales,
+    key_mask, key_mask_stride, partial_sums, partial_stats, out, out_strides, out_scales, lse,
     static_scale, sinks, sinks_stride, k_centre, k_centre_strides, scale, softcap, kv_len, splits,
     Q_LEN: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     K_DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
@@ -227,6 +229,9 @@ def decode_kernel(
         acc *= tl.load(v_scale).to(tl.float32)
     token_heads = (batch * Q_LEN + queries) * (KV_HEADS * GROUP) + heads
     if partial_sums is None:
+        if lse is not None:
+            own = lse + (batch * (KV_HEADS * GROUP) + heads) * Q_LEN + queries
+            tl.store(own, log_sum_exp(row_max, total, MASK == "bias"), valid_rows)
         store_output(
             normalized(acc, total),
             out + batch * out_strides[0] + heads * out_strides[1] + queries * out_strides[2],
@@ -246,9 +251,11 @@ def _scale_strides(scale: Buffer | None) -> tuple[int, ...]:
 def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
     (tiling, splits, *_), listed = split_schedule(spec), prefill_tiling(spec)
     to = Destination(plan, spec, inputs, TRITON_GROUPS, splits)
-    keys = quantize_keys_and_values(plan, spec, inputs).keys if spec.quantizes_keys else None
+    keys = centres = None
+    if spec.quantizes_keys:
+        keys, _, _, centres = quantize_keys_and_values(plan, spec, inputs)
     q, k, v = inputs.q, keys.codes if keys else inputs.k, inputs.v
-    out, out_scales, quant = (None, None, None) if to.partials else (*to.outputs[:2], to.quant)
+    out, out_scales, lse, quant = (None,) * 4 if to.partials else (*to.outputs, to.quant)
     launch(
         plan, decode_kernel, (row_tiles(spec, tiling.rows) * spec.kv_heads * splits,),
         q, broadcast_strides(q, 4)[:3], k, broadcast_strides(k, 4)[:3],
@@ -259,7 +266,7 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
         inputs.mask, broadcast_strides(inputs.mask, 4),
         inputs.tiles, summary_strides(inputs.mask, listed.rows, listed.keys)[0],
         inputs.key_mask, broadcast_strides(inputs.key_mask, 2)[0],
-        *(to.partials or (None, None))[:2], out, broadcast_strides(out, 4)[:3], out_scales,
+        *(to.partials or (None, None))[:2], out, broadcast_strides(out, 4)[:3], out_scales, lse,
         inputs.out_scale, inputs.sinks, head_stride(inputs.sinks), inputs.k_centre,
         broadcast_strides(inputs.k_centre, 4), spec.scale, spec.softcap, v.shape[2], splits,
         Q_LEN=q.shape[2], KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=spec.head_dim,
@@ -272,4 +279,4 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
         CACHE_ROTATION=cache_rotation(spec.head_dim) if spec.has_fp8_cache else 0,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    return to.finish()
+    return with_centres_restored(plan, spec, inputs, centres, to.finish())

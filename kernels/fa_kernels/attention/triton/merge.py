@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fa_kernels.attention.spec import AttentionSpec, Outputs, Partials
-from fa_kernels.attention.triton.steps import LOG2E, NEG_INF, normalized
+from fa_kernels.attention.triton.steps import LOG2E, NEG_INF, log_sum_exp, normalized
 from fa_kernels.common.layout import broadcast_strides, ceil_div, power_of_two
 from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
 from fa_kernels.quant.scheme import QuantScheme
@@ -33,7 +33,7 @@ def store_partials(sums, stats, slots, valid_rows, acc, row_max, total):
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
-    sums, stats, spans, splits, out, out_strides, out_scales, static_scale,
+    sums, stats, spans, splits, out, out_strides, out_scales, lse, static_scale,
     Q_LEN: tl.constexpr, HEADS: tl.constexpr, V_DIM: tl.constexpr, V_PADDED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, NATURAL: tl.constexpr,
     MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr, QUANT_GROUP: tl.constexpr,
@@ -75,6 +75,9 @@ def merge_kernel(
         total = total * rescale + tl.sum(part_total * weights, 1)
         row_max = new_max
 
+    if lse is not None:
+        own = lse + (token // Q_LEN * HEADS + heads) * Q_LEN + token % Q_LEN
+        tl.store(own, log_sum_exp(row_max, total, NATURAL), heads < HEADS)
     out += token // Q_LEN * out_strides[0] + token % Q_LEN * out_strides[2]
     store_output(
         normalized(acc, total), out + heads.to(tl.int64) * out_strides[1], heads < HEADS,
@@ -103,7 +106,7 @@ def merge(
     out_strides = (*broadcast_strides(outputs.out, 4)[:-1], 0)[:3]
     launch(
         plan, merge_kernel, (tokens * ceil_div(heads, block_heads),),
-        *partials, splits, outputs.out, out_strides, outputs.scales, static_scale,
+        *partials, splits, outputs.out, out_strides, outputs.scales, outputs.lse, static_scale,
         Q_LEN=q_len, HEADS=heads, V_DIM=spec.value_dim, V_PADDED=v_padded,
         BLOCK_HEADS=block_heads, BLOCK_SPLITS=block_splits, NATURAL=spec.mask.kind == "bias",
         MODEL_DTYPE=FLOAT_TYPES[spec.dtype], QUANT=quant_constant(quant),

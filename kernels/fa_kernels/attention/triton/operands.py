@@ -45,6 +45,7 @@ class KeysAndValues(NamedTuple):
     keys: Quantized
     values: Any  # a Quantized if ``spec.quantizes_values``, or else None
     masked_keys: Quantized | None
+    centres: Buffer | None
 
 
 @triton.jit
@@ -288,4 +289,4 @@ def quantize_keys_and_values(plan: Plan, spec: AttentionSpec, inputs: DenseInput
         KEYS=keys, CHUNKS=MOST_STATISTICS_CHUNKS,
         num_warps=4 if max(padded, v_padded) <= 128 else 8, **shape,
     )  # fmt: skip
-    return KeysAndValues(k8, v8, masked)
+    return KeysAndValues(k8, v8, masked, centres)

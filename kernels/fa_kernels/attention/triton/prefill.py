@@ -20,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fa_kernels.attention.epilogue import TRITON_GROUPS, Destination
 from fa_kernels.attention.schedule import heads_in_l2, prefill_tiling
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs, Outputs
+from fa_kernels.attention.triton.lse import with_centres_restored
 from fa_kernels.attention.triton.mask_summary import summary_strides
 from fa_kernels.attention.triton.operands import (
     load_rows,
@@ -34,6 +35,7 @@ from fa_kernels.attention.triton.steps import (
     key_is_used,
     key_ranges,
     listed_tile,
+    log_sum_exp,
     masked_logits,
     normalized,
     soft_capped,
@@ -94,7 +96,7 @@ def prefill_kernel(
     q, q_strides, k, v, q_scales, k_scales, v_scales, masked_k, key_scales,
     bounds, bounds_strides, mask, mask_strides,
     summary, summary_strides, key_mask, key_mask_stride, out, out_strides, out_scales, static_scale,
-    sinks, sinks_stride, scale, softcap, q_len, kv_len, flat_kv_heads, section,
+    lse, sinks, sinks_stride, scale, softcap, q_len, kv_len, flat_kv_heads, section,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     V_DIM: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CAUSAL: tl.constexpr, MASK: tl.constexpr, MODEL_DTYPE: tl.constexpr, QUANT: tl.constexpr,
@@ -161,6 +163,10 @@ def prefill_kernel(
         above = tl.load(sinks + head * sinks_stride) * (LOG2E / UNIT) - anchor
         sunk = tl.exp2(above * UNIT + (0.0 if k_scales is None else P_SHIFT))
         total = tl.where(total == 0, 0.0, total + sunk)
+    if lse is not None:
+        unshifted = total if k_scales is None else total * 2.0**-P_SHIFT
+        own = lse + flat_head.to(tl.int64) * q_len + rows
+        tl.store(own, log_sum_exp(anchor, unshifted, MASK == "bias"), rows < q_len)
     acc = normalized(acc, total)
     if v_scales is not None:
         acc *= tl.load(v_scales + flat_kv_head * V_PADDED + tl.arange(0, V_PADDED))[None, :]
@@ -188,9 +194,9 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
     padded, v_padded = padded_dim(spec.head_dim), padded_dim(spec.value_dim)
     scales: tuple[Operand, ...] = (None, None, None)
     masked: tuple[Operand, ...] = (None, None)
-    v_tile = tiling.keys, v_padded
+    v_tile, centres = (tiling.keys, v_padded), None
     if spec.quantizes_query:
-        keys, values, masked_keys = quantize_keys_and_values(plan, spec, inputs)
+        keys, values, masked_keys, centres = quantize_keys_and_values(plan, spec, inputs)
         (q, k, v), scales = zip(
             quantize_queries(plan, spec, q, tiling.rows), keys, values, strict=True
         )
@@ -206,12 +212,12 @@ def attend(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Outputs:
         inputs.tiles, summary_strides(inputs.mask, tiling.rows, tiling.keys),
         inputs.key_mask, broadcast_strides(inputs.key_mask, 2)[0],
         outputs.out, broadcast_strides(outputs.out, 4)[:3], outputs.scales, inputs.out_scale,
-        inputs.sinks, head_stride(inputs.sinks), spec.scale, spec.softcap, q_len, kv_len,
-        batch * spec.kv_heads, heads_in_l2(spec),
+        outputs.lse, inputs.sinks, head_stride(inputs.sinks), spec.scale, spec.softcap,
+        q_len, kv_len, batch * spec.kv_heads, heads_in_l2(spec),
         KV_HEADS=spec.kv_heads, GROUP=spec.group, DIM=q.shape[3], PADDED=padded,
         V_DIM=spec.value_dim, V_PADDED=v_padded, ROWS=tiling.rows, KEYS=tiling.keys,
         CAUSAL=spec.mask.causal, MASK=spec.mask.kind, MODEL_DTYPE=FLOAT_TYPES[spec.dtype],
         QUANT=quant_constant(quant), QUANT_GROUP=quant.group_size if quant else 0,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
-    return to.finish()
+    return with_centres_restored(plan, spec, inputs, centres, to.finish())

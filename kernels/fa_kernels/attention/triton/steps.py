@@ -171,6 +171,12 @@ def summed_values(acc, V_DTYPE: tl.constexpr):
 
 
 @triton.jit
+def log_sum_exp(anchor, total, NATURAL: tl.constexpr):
+    """In natural units, from a total of weights that are relative to ``anchor``."""
+    return anchor * (1.0 if NATURAL else 1.0 / LOG2E) + tl.log(total)
+
+
+@triton.jit
 def normalized(acc, total):
     """A row with nothing to attend to gives zeros."""
     return tl.where(total[:, None] == 0, 0.0, acc * (1.0 / total)[:, None])
