@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
 
 import fa_fused
 from fa_fused.passes import written_out
@@ -59,11 +58,6 @@ def test_a_graph_break_inside_attention_is_named():
 
     (missed,) = explain(program, *random_qkv()).unmatched
     assert "may break inside attention" in missed.reason
-
-
-def test_flex_attention_is_seen():
-    report = explain(flex_attention, *random_qkv(q_len=128, dim=64))
-    assert [each.reason for each in report.unmatched] == ["flex_attention is not supported"]
 
 
 def test_a_softmax_after_a_linear_is_no_attention():

@@ -89,7 +89,8 @@ def test_a_bias_for_each_key_is_not_spread_over_all_queries(caplog):
 @pytest.mark.parametrize(
     ("program", "q_len", "reason"),
     [
-        (lambda *qkv: OPS["flash"](*qkv, False, None)[:2], 40, "log-sum-exp"),
+        (lambda *qkv: OPS["flash"](*qkv, False, None)[0:7:6], 40, "other than its output"),
+        (lambda *qkv: OPS["cudnn"](*qkv, False, None)[:2], 40, "does not ask for it"),
         (lambda *qkv: OPS["flash"](*qkv, True, None)[:1], 8, "aligns a causal mask"),
     ],
 )

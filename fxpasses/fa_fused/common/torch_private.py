@@ -13,6 +13,7 @@ import torch._dynamo
 import torch._higher_order_ops.auto_functionalize
 import torch._higher_order_ops.flex_attention
 import torch._inductor.config
+import torch.nn.attention.varlen
 from torch import fx
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
@@ -22,12 +23,13 @@ aten = torch.ops.aten
 scaled_mm = torch._scaled_mm
 SCALED_MMS = aten._scaled_mm.default, aten._scaled_mm_v2.default
 FLASH = aten._scaled_dot_product_flash_attention.default
-ATTENTION_OPS = (
-    FLASH,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-)
+CPU_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+EFFICIENT = aten._scaled_dot_product_efficient_attention.default
+CUDNN = aten._scaled_dot_product_cudnn_attention.default
+FLEX = torch.ops.higher_order.flex_attention
+VARLEN = torch.ops.torch_attn._varlen_attn.default
+VARLEN_OPS = VARLEN, aten._flash_attention_forward.default
+ATTENTION_OPS = FLASH, CPU_FLASH, EFFICIENT, CUDNN, FLEX, *VARLEN_OPS
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX = aten._unsafe_index.Tensor
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
@@ -37,10 +39,8 @@ FUNCTIONALIZED_V1 = torch.ops.higher_order.auto_functionalized  # as vLLM has In
 
 _EARLY_PASSES = ("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass")
 _FOREIGN_ATTENTION = {
-    torch.ops.higher_order.flex_attention: "flex_attention",
     aten._transformer_encoder_layer_fwd.default: "this call of an encoder layer's fast path",
     aten._native_multi_head_attention.default: "the fast path of nn.MultiheadAttention",
-    aten._flash_attention_forward.default: "attention over ragged batches",
     aten._efficient_attention_forward.default: "attention over ragged batches",
 }
 _RECORD_PREFIX = "fa_fused record "
@@ -339,9 +339,22 @@ def is_static(number: Any, may_guard: bool) -> bool:
 
 def foreign_attention(node: fx.Node) -> str | None:
     """What to call ``node``, if it is an attention op of torch's that we do not read."""
-    if getattr(node.target, "namespace", None) == "torch_attn":
-        return "varlen_attn"
-    return _FOREIGN_ATTENTION.get(node.target)
+    op: Any = node.args[0] if node.target is FUNCTIONALIZED else node.target
+    if getattr(op, "namespace", None) == "torch_attn" and op is not VARLEN:
+        return "this form of varlen_attn"
+    return _FOREIGN_ATTENTION.get(op)
+
+
+def flex_arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of `FLEX` by name, with those of its BlockMask that a forward pass reads."""
+    names = "query key value score_mod block_mask scale options score_captures mask_captures"
+    given: dict[str, Any] = dict(zip(names.split(), node.args, strict=False))
+    blocks = given.pop("block_mask")
+    given |= {"partial": blocks[2:4], "full": blocks[4:6], "block_size": blocks[-3:-1]}
+    given |= {"mask_mod": blocks[-1]}
+    # Between these lie the lists of the backward pass, of which newer versions have four more.
+    is_known = len(blocks) in (13, 17) and len(node.args) == len(names.split()) and not node.kwargs
+    return given | {"is_known": is_known}
 
 
 def schema_arguments(op: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from fa_fused.compile.encoder_layers import expand_encoder_layers
 from fa_fused.graph.markers import MARKER
 from fa_fused.match.hints import example, fix_logit_factors, likely_attention
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
+from fa_kernels.attention.sdpa_op import SDPA
 
 _SDPA = (
     F.scaled_dot_product_attention,
@@ -47,8 +48,9 @@ def mark_attention(module: fx.GraphModule) -> None:
         # A subclass such as DTensor is matched later, as aten ops on its local tensors.
         if all(torch_private.is_plain_fake(t) for t in tensors if isinstance(t, Tensor)):
             _mark(node)
-    for node in module.graph.find_nodes(op="call_function", target=PAGED_ATTENTION):
-        node.update_kwarg("layer", torch_private.module_path(node))
+    for op in (PAGED_ATTENTION, SDPA):
+        for node in module.graph.find_nodes(op="call_function", target=op):
+            node.update_kwarg("layer", torch_private.module_path(node))
     module.recompile()
 
 

@@ -134,8 +134,19 @@ class Builder:
             return node
         return self.call(aten.permute.default, node, list(order))
 
-    def full(self, sizes: list[int], fill: Any, kind: torch.dtype, device: torch.device) -> fx.Node:
+    def full(self, sizes: list[Any], fill: Any, kind: torch.dtype, device: torch.device) -> fx.Node:
         return self.call(aten.full.default, sizes, fill, dtype=kind, device=device)
+
+    def arange(self, count: int | fx.Node, kind: torch.dtype, device: torch.device) -> fx.Node:
+        options = {"dtype": kind, "device": device, "requires_grad": False}
+        return self.call(torch.ops.prims.iota.default, count, start=0, step=1, **options)
+
+    def where(self, flags: fx.Node, a: fx.Node | float, b: fx.Node | float) -> fx.Node:
+        """A number takes the dtype of the other side, or int64 beside another number."""
+        kind = next((dtype(x) for x in (a, b) if isinstance(x, fx.Node)), torch.int64)
+        device = value(flags).device
+        sides = (x if isinstance(x, fx.Node) else self.full([], x, kind, device) for x in (a, b))
+        return self.call(aten.where.self, flags, *sides)
 
     def with_strides_of(self, node: fx.Node, original: fx.Node) -> fx.Node:
         """Later ops, such as as_strided or a GEMM, were traced for the original's strides."""

@@ -65,6 +65,14 @@ def known_size(size: sympy.Expr) -> int | None:
     return int(size) if size.is_Integer else None
 
 
+def fixed_integer(arg: int | fx.Node, what: str) -> int:
+    """An argument that has to be a constant. If it is symbolic, the graph is guarded on it."""
+    number = value(arg) if isinstance(arg, fx.Node) else arg
+    if isinstance(number, torch.SymInt) and not torch_private.is_static(number, may_guard=True):
+        raise NoMatch(f"{what} is only known at run time")
+    return int(number)
+
+
 def typical(size: sympy.Expr) -> sympy.Expr:
     """A number to sort symbolic sizes by."""
     return size.subs(dict.fromkeys(size.free_symbols, 1000))

@@ -1,16 +1,44 @@
-"""Finds attention: a marked SDPA call, one of the aten ops that SDPA becomes, or a paged call."""
+"""Finds attention: a marked SDPA call, one of torch's attention ops, or a call of our own."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
+from typing import NamedTuple
 
 from torch import fx
 
 from fa_fused.common import torch_private
 from fa_fused.graph.markers import MARKER
-from fa_fused.graph.nodes import NoMatch, arguments, is_float_cast, is_view, op_name, shape, source
+from fa_fused.graph.nodes import (
+    NoMatch,
+    arguments,
+    is_float_cast,
+    is_view,
+    op_name,
+    results_of,
+    shape,
+    source,
+)
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
+from fa_kernels.attention.sdpa_op import SDPA
+
+# The log-sum-exp of a row that sees nothing, for the ops that do not give -inf.
+_LSE_OF_NOTHING: dict[object, float] = {
+    torch_private.CPU_FLASH: 0.0,
+    torch_private.EFFICIENT: 0.0,
+    **dict.fromkeys((torch_private.FLASH, *torch_private.VARLEN_OPS), math.inf),
+}
+
+
+class Lse(NamedTuple):
+    """An op's log-sum-exp, which the program uses."""
+
+    node: fx.Node
+    of_nothing: float  # what it is for a row that sees no key
+    factor: float = 1.0  # that turns a natural log into it
+    multiple: int = 1  # the rows are padded with inf, to a multiple of this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +57,7 @@ class Attention:
     other_use: str | None = None  # of what the node would not compute
     softcap: float | None = None
     sinks: fx.Node | None = None
+    lse: Lse | None = None
 
 
 def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -40,45 +69,63 @@ def attention_nodes(graph: fx.Graph) -> list[fx.Node]:
         for node in graph.nodes
         if node.target in (MARKER, PAGED_ATTENTION)
         or (
-            node.target in torch_private.ATTENTION_OPS
+            node.target in (*torch_private.ATTENTION_OPS, SDPA)
             and node not in covered
-            and _first_output(node)
+            and results_of(node, 0)
         )
     ]
 
 
 def read_attention(node: fx.Node) -> Attention:
     """Read it just before rewriting it: an earlier site's rewrite may replace its inputs."""
-    given = arguments(node)
-    marked = node.target is MARKER
-    out = node if marked else _first_output(node)
-    assert out is not None
+    is_flex, marked = node.target is torch_private.FLEX, node.target is MARKER
+    given = torch_private.flex_arguments(node) if is_flex else arguments(node)
+    out, lse = (node, None) if marked else (results_of(node, 0)[0], _used_lse(node))
     return Attention(
         out=out,
         q=given["query"],
         k=given["key"],
         v=given["value"],
         mask=given.get("attn_mask") or given.get("attn_bias"),
-        causal=given["is_causal"],
+        causal=given.get("is_causal", False),
         scale=given["scale"],
-        dropout=given["dropout_p"],
-        module=given["layer"] if marked else torch_private.module_path(node),
-        other_use=_other_use(node, out),
+        dropout=given.get("dropout_p", 0.0),
+        module=given["layer"] if marked else given.get("layer") or torch_private.module_path(node),
+        other_use=_other_use(node, out, lse),
         softcap=given.get("softcap"),
         sinks=given.get("sinks"),
+        lse=lse,
     )
 
 
-def _other_use(node: fx.Node, out: fx.Node) -> str | None:
+def _used_lse(node: fx.Node) -> Lse | None:
+    lse = next((item for item in results_of(node, 1) if item.users), None)
+    if lse is None:
+        return None
+    return Lse(
+        lse,
+        _LSE_OF_NOTHING.get(node.target, -math.inf),
+        factor=math.log2(math.e) if node.target is torch_private.FLEX else 1.0,
+        multiple=32 if node.target is torch_private.EFFICIENT else 1,
+    )
+
+
+def _other_use(node: fx.Node, out: fx.Node, lse: Lse | None) -> str | None:
     if node.target is MARKER:
         is_used = arguments(node)["has_other_uses"]
         return "the attention weights or logits are used too" if is_used else None
-    is_used = any(user is not out and user.users for user in node.users)
-    return "the op's log-sum-exp is used, as gradients need it" if is_used else None
+    if any(user.users for user in node.users if user not in (out, lse and lse.node)):
+        return "a result of the op other than its output and its log-sum-exp is used"
+    given = arguments(node)
+    if lse and not given.get("compute_log_sumexp", given.get("returns_lse", True)):
+        return "the op's log-sum-exp is used, but the call does not ask for it"
+    if lse and node.target is torch_private.CUDNN and given["attn_bias"]:
+        return "cuDNN does not define the log-sum-exp of a row that its bias hides"
+    return None
 
 
-def check_attention(node: fx.Node, attention: Attention) -> None:
-    """Declines what an attention node cannot stand for."""
+def check_options(attention: Attention) -> None:
+    """Declines what an attention node cannot stand for, whatever the tensors' shapes."""
     if attention.dropout != 0:
         raise NoMatch("dropout is on; call model.eval()")
     if attention.other_use:
@@ -91,6 +138,11 @@ def check_attention(node: fx.Node, attention: Attention) -> None:
         raise NoMatch("the soft cap is not a positive constant")
     if not isinstance(attention.causal, bool) or isinstance(attention.scale, fx.Node):
         raise NoMatch("is_causal or the softmax scale is only known at run time")
+
+
+def check_attention(node: fx.Node, attention: Attention) -> None:
+    """Declines what an attention node cannot stand for."""
+    check_options(attention)
     q, k, v = shape(attention.q), shape(attention.k), shape(attention.v)
     if not len(q) == len(k) == len(v) == 4:
         raise NoMatch("q, k and v are not all [batch, heads, length, head size]")
@@ -108,11 +160,6 @@ def remove_marker(node: fx.Node) -> None:
     if node.target is MARKER:
         node.replace_all_uses_with(source(node))
         node.graph.erase_node(node)
-
-
-def _first_output(node: fx.Node) -> fx.Node | None:
-    items = (user for user in node.users if user.target is operator.getitem)
-    return next((item for item in items if item.args[1] == 0), None)
 
 
 def original_op(marker: fx.Node) -> fx.Node:

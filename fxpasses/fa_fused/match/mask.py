@@ -47,6 +47,7 @@ class Mask:
 
     firsts: tuple[sympy.Expr, ...] = ()  # KEY >= each
     ends: tuple[sympy.Expr, ...] = ()  # KEY < each
+    alternatives: tuple[tuple[sympy.Expr, ...], ...] = ()  # KEY < at least one end of each
     segments: tuple[Element, ...] = ()  # sorted ids along KEY, which must equal the query's
     flags: tuple[Flags, ...] = ()
     causal: bool = False
@@ -54,12 +55,11 @@ class Mask:
     has_finite_fill: bool = False  # of an additive mask that it stands for
 
     def __and__(self, other: Mask) -> Mask:
-        firsts, ends, segments, flags = (
-            tuple(dict.fromkeys(getattr(self, part) + getattr(other, part)))
-            for part in ("firsts", "ends", "segments", "flags")
-        )
-        has_finite_fill = self.has_finite_fill or other.has_finite_fill
-        return Mask(firsts, ends, segments, flags, has_finite_fill=has_finite_fill)
+        parts: dict[str, Any] = {
+            part: tuple(dict.fromkeys(getattr(self, part) + getattr(other, part)))
+            for part in ("firsts", "ends", "alternatives", "segments", "flags")
+        }
+        return Mask(**parts, has_finite_fill=self.has_finite_fill or other.has_finite_fill)
 
     @property
     def hides_all(self) -> bool:
@@ -67,6 +67,18 @@ class Mask:
 
 
 _ALL, _NOTHING = Mask(), Mask(ends=(sympy.Integer(0),))
+
+
+def _either(a: Mask, b: Mask) -> Mask | None:
+    """Two runs of keys that start at the first key make one such run, as in a prefix LM."""
+    if _ALL in (a, b):
+        return _ALL
+    if a.hides_all or b.hides_all:
+        return a if b.hides_all else b
+    runs = [[*((end,) for end in side.ends), *side.alternatives] for side in (a, b)]
+    if any(len(run) != 1 for run in runs) or any(x.firsts or x.segments or x.flags for x in (a, b)):
+        return None
+    return Mask(alternatives=(tuple(dict.fromkeys(runs[0][0] + runs[1][0])),))
 
 
 def _operands(element: Element) -> list[Element]:
@@ -144,9 +156,7 @@ class MaskProver(Evaluator):
             a, b = (self._truth(side, negated) for side in sides)
             if a is None or b is None:
                 return None
-            if (name in _ORS) == negated:
-                return a & b
-            return _ALL if _ALL in (a, b) else a if b.hides_all else b if a.hides_all else None
+            return a & b if (name in _ORS) == negated else _either(a, b)
         if name in _ORDERINGS:
             return self._ordering(element, negated)
         if name in ("eq", "ne"):
@@ -245,7 +255,8 @@ class MaskProver(Evaluator):
         firsts = (0, *found.firsts)
         ends = (self.extents[KEY], *found.ends, *[QUERY + 1] * causal)
         has_key = all(self._never_negative(end - first - 1) for first in firsts for end in ends)
-        return found if has_key and not found.flags and not found.segments else None
+        is_linear = not (found.flags or found.segments or found.alternatives)
+        return found if has_key and is_linear else None
 
     def _zeros_of(self, element: Element) -> Mask | None:
         node = element.node

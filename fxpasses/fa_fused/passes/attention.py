@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from torch import fx
 
+from fa_fused.common import torch_private
 from fa_fused.common.config import Settings
 from fa_fused.common.report import Site
 from fa_fused.graph import fusability
@@ -21,11 +21,20 @@ from fa_fused.match.quant_results import quant_results, static_scale
 from fa_fused.passes.lowering import KEEPS_QUANT
 from fa_fused.passes.sites.base import Candidate
 from fa_fused.passes.sites.dense import DenseCandidate
+from fa_fused.passes.sites.flex import FlexCandidate
+from fa_fused.passes.sites.own_sdpa import OwnSdpaCandidate
 from fa_fused.passes.sites.paged import PagedCandidate
+from fa_fused.passes.sites.varlen import VarlenCandidate
 from fa_kernels.attention.paged_op import PAGED_ATTENTION
-from fa_kernels.attention.selection import Route, select
+from fa_kernels.attention.sdpa_op import SDPA
+from fa_kernels.attention.selection import Route
 
 LEAVES_GRAPH = "no FP8 quant follows in this graph"
+_DENSE_KINDS: dict[object, type[DenseCandidate]] = {
+    SDPA: OwnSdpaCandidate,
+    torch_private.FLEX: FlexCandidate,
+    **dict.fromkeys(torch_private.VARLEN_OPS, VarlenCandidate),
+}
 
 
 def layer_name(module: str, index: int) -> str:
@@ -59,7 +68,8 @@ class _Fuser:
         """Fuses the site, unless there is a ``reason`` not to."""
         self.builder.anchor = node
         is_paged = node.target is PAGED_ATTENTION
-        site = PagedCandidate(node) if is_paged else DenseCandidate(node, self._prover_for)
+        dense = _DENSE_KINDS.get(node.target, DenseCandidate)
+        site = PagedCandidate(node) if is_paged else dense(node, self._prover_for)
         layer = layer_name(site.module, index)
         if skipped := self._settings.skips(layer):
             reason = "skip_layers names it"
@@ -69,18 +79,17 @@ class _Fuser:
             except NoMatch as miss:
                 reason = str(miss)
         # A site that is left alone gives what stock Inductor gives, its quant included.
-        (source(node) if node.target is MARKER else node).meta[KEEPS_QUANT] = True
-        left = Site(layer, False, None, site.leave_alone(), reason=reason, fallback=not skipped)
-        return left, None
+        if skipped or not site.is_optional:
+            (source(node) if node.target is MARKER else node).meta[KEEPS_QUANT] = True
+        fallback = not (skipped or site.is_optional)
+        return Site(layer, False, None, site.leave_alone(), reason=reason, fallback=fallback), None
 
     def _fuse(self, site: Candidate, layer: str) -> tuple[Site, fx.Node]:
-        policy = self._settings
-        if site.backend != "auto":
-            policy = dataclasses.replace(policy, attention_backend=site.backend)
+        policy = site.policy(self._settings)
         target, emulate = self._settings.target_for(value(site.out).device)
         quant, is_only_used_as_fp8, quant_note = self._output_quant(site)
         proposal = site.describe(self.builder, target, quant.scheme if quant else None)
-        route = select(proposal, policy, is_only_used_as_fp8 or proposal.has_fp8_kv)
+        route = site.route(proposal, policy, is_only_used_as_fp8 or proposal.has_fp8_kv)
         if route.backend is None:
             raise NoMatch("; ".join(route.fallbacks))
         quant = quant if route.spec.epilogue.quant else None
@@ -112,6 +121,8 @@ class _Fuser:
             return None, isinstance(miss, Unfusable), (str(miss),)
         if quant is None and ends_in_fp8(site.out):
             return None, True, ("its quant follows a split, a concat or a gate, and runs apart",)
+        if quant is None and site.has_partial_output and ends_in_fp8(site.out, is_partial=True):
+            return None, True, ("its quant follows a merge with other attention, and runs apart",)
         if quant is None:
             is_returned = fusability.is_returned(site.out)
             return None, False, (LEAVES_GRAPH if is_returned else "no FP8 quant follows",)
@@ -141,6 +152,7 @@ class _Fuser:
             **({"by_size": True} if _is_open_to_sizes(route, policy) else {}),
         )
         results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
+        results |= site.other_results(builder, source(scales))
         return source(scales), {
             old: builder.with_strides_of(new, old) for old, new in results.items()
         }
@@ -149,7 +161,7 @@ class _Fuser:
 def _is_open_to_sizes(route: Route, policy: Settings) -> bool:
     """Whether `auto` took symbolic sizes for large ones, and might route small ones otherwise."""
     spec = route.spec
-    if policy.attention_backend != "auto" or spec.is_decode:
+    if policy.attention_backend != "auto" or spec.is_decode or spec.mask.has_blocks:
         return False
     if spec.is_paged:
         return route.backend != "triton" and None in (spec.batch, spec.tokens)

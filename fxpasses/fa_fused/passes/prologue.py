@@ -33,7 +33,7 @@ from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
 from fa_fused.match.streams import real_tables
 from fa_fused.passes.streams import fuse_streams
-from fa_kernels.attention.op import ATTENTION
+from fa_kernels.attention.op import ATTENTION, ATTENTION_WITH_LSE
 from fa_kernels.common.layout import power_of_two
 from fa_kernels.kv_cache.op import (
     APPEND_TO_CACHES,
@@ -87,7 +87,7 @@ def fuse_prologue(
 def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | None:
     """Returns what it fused ahead of one of our attention nodes."""
     builder.anchor = attention
-    is_dense = attention.target is ATTENTION
+    is_dense = attention.target in (ATTENTION, ATTENTION_WITH_LSE)
     axes = _DENSE_AXES if is_dense else _PAGED_AXES
     q, k, v = cast(list[fx.Node], attention.args[:3])
     store = (_fp8_cache_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)

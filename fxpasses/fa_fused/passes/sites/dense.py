@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +15,14 @@ from torch import fx
 from fa_fused.common import torch_private
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder, is_heads_first
-from fa_fused.graph.nodes import NoMatch, dtype, known_size, shape, value
+from fa_fused.graph.nodes import NoMatch, aten, dtype, known_size, shape, value
 from fa_fused.match.attention import check_attention, read_attention, remove_marker
 from fa_fused.match.key_value import are_alike, fp8_cache, without_repeats
 from fa_fused.match.mask import MaskProver
 from fa_fused.passes.sites.base import Candidate
-from fa_fused.passes.sites.mask_inputs import MaskWriter
+from fa_fused.passes.sites.mask_inputs import MaskInputs, MaskWriter
 from fa_kernels.attention.mask import GROUP_KEYS, SUMMARIZE_MASK
-from fa_kernels.attention.op import ATTENTION
+from fa_kernels.attention.op import ATTENTION, ATTENTION_WITH_LSE
 from fa_kernels.attention.schedule import prefill_tiling
 from fa_kernels.attention.spec import KV, AttentionSpec, Epilogue, Mask, Queries
 from fa_kernels.quant.scheme import QuantScheme
@@ -34,6 +36,7 @@ class DenseCandidate(Candidate):
         self._node, self._prover_for = node, prover_for
         self._attention = read_attention(node)
         self.out, self.module = self._attention.out, self._attention.module
+        self.has_partial_output = self._attention.lse is not None
 
     def output_layout(self) -> tuple[layouts.Layout, int]:
         attention = self._attention
@@ -51,7 +54,7 @@ class DenseCandidate(Candidate):
     ) -> AttentionSpec:
         attention, model_dtype = self._attention, dtype(self.out)
         # Under autocast, SDPA casts its inputs itself.
-        q, k, v = (builder.cast(x, model_dtype) for x in (attention.q, attention.k, attention.v))
+        q, k, v = (builder.cast(x, model_dtype) for x in self._operands(builder))
         k, v = without_repeats(builder, k, v)
         batch, heads, q_len, head_dim = shape(q)
         _, kv_heads, kv_len, value_dim = shape(v)
@@ -65,14 +68,8 @@ class DenseCandidate(Candidate):
         kv_dtype = dtype(self._caches[0].codes) if self._caches else model_dtype
         kv_dtype = torch.float8_e4m3fn if is_fp8_cache else kv_dtype  # it holds them as bytes
 
-        mask = attention.mask
-        is_autocast = any(dtype(x) != model_dtype for x in (attention.q, attention.k, attention.v))
-        if mask is not None and is_autocast and dtype(mask).is_floating_point:
-            mask = builder.cast(mask, model_dtype)  # which makes -inf of float32's lowest
-        prover = self._prover_for(_extents(mask, (batch, heads, q_len, kv_len)))
-        proven = prover.read(mask, attention.causal)
-        self._mask = MaskWriter(builder, prover, value(q).device).inputs(proven)
-        self.mask = str(self._mask)
+        self._mask = mask = self._mask_inputs(builder, (batch, heads, q_len, kv_len))
+        self.mask = str(mask)
         return AttentionSpec(
             target=target,
             dtype=model_dtype,
@@ -85,11 +82,27 @@ class DenseCandidate(Candidate):
             scale=int(head_dim) ** -0.5 if attention.scale is None else float(attention.scale),
             queries=Queries("dense", known_size(q_len)),
             kv=KV("fp8_cache" if is_fp8_cache else "dense", kv_dtype, known_size(kv_len)),
-            mask=Mask(self._mask.causal, self._mask.bounds is not None, self._mask.kind),
-            epilogue=Epilogue(quant),
+            mask=Mask(mask.causal, bool(mask.bounds), mask.kind, has_blocks=bool(mask.blocks)),
+            epilogue=Epilogue(quant, returns_lse=attention.lse is not None),
             softcap=attention.softcap,
             has_sinks=attention.sinks is not None,
         )
+
+    def _operands(self, builder: Builder) -> tuple[fx.Node, ...]:
+        """Q, K and V as ``[batch, heads, tokens, dim]``."""
+        return self._attention.q, self._attention.k, self._attention.v
+
+    def _mask_inputs(self, builder: Builder, extents: Extents) -> MaskInputs:
+        attention, model_dtype, mask = self._attention, dtype(self.out), self._attention.mask
+        is_autocast = any(dtype(x) != model_dtype for x in (attention.q, attention.k, attention.v))
+        if mask is not None and is_autocast and dtype(mask).is_floating_point:
+            mask = builder.cast(mask, model_dtype)  # which makes -inf of float32's lowest
+        prover = self._prover_for(_extents(mask, extents))
+        proven = prover.read(mask, attention.causal)
+        return MaskWriter(builder, prover, value(self.out).device).inputs(proven)
+
+    def _is_heads_first(self) -> bool:
+        return is_heads_first(self.out)
 
     def build(
         self, builder: Builder, spec: AttentionSpec, out_scale: fx.Node | None, **route: Any
@@ -98,31 +111,53 @@ class DenseCandidate(Candidate):
         if self._caches and spec.has_fp8_kv:
             (k, k_scale, centre, _), (v, v_scale, _, _) = self._caches
         sinks = self._attention.sinks and builder.cast(self._attention.sinks, torch.float32)
-        mask, tiles, key_mask, short_tiles = self._mask, None, None, None
+        mask, tiles, key_mask, short_tiles = self._mask, None, self._mask.key_mask, None
         if mask.dense is not None:
             tiles, key_mask = _summary(builder, mask.dense, spec)
             if route.get("by_size") and spec.quantizes_query:
                 short = dataclasses.replace(spec, query_dtype=spec.dtype)
                 short_tiles = _summary(builder, mask.dense, short)[0]
-        groups = None
-        if spec.quantizes_keys and spec.centres_keys and (mask.bounds or mask.dense):
+        # To put K's centre back into the log-sum-exp, a kernel finds it from the query's range.
+        groups, grouping_mask = None, None if spec.epilogue.returns_lse else mask.dense
+        if spec.quantizes_keys and spec.centres_keys and (mask.bounds or grouping_mask):
             lengths = builder.sizes([shape(self._q)[2], shape(k)[2]])
-            groups = builder.call(GROUP_KEYS, mask.bounds, mask.dense, *lengths, mask.causal)
+            groups = builder.call(GROUP_KEYS, mask.bounds, grouping_mask, *lengths, mask.causal)
         node = builder.call_anew(
-            ATTENTION,
+            ATTENTION_WITH_LSE if spec.epilogue.returns_lse else ATTENTION,
             *(self._q, k, v, k_scale, v_scale),
             *(mask.bounds, mask.span, mask.dense, tiles, key_mask, out_scale, sinks, centre),
-            *(groups, short_tiles),
+            *(groups, short_tiles, mask.blocks, mask.block_bounds),
             softcap=spec.softcap,
             scale=spec.scale,
             causal=spec.mask.causal,
-            heads_first=spec.epilogue.quant is None and is_heads_first(self.out),
+            heads_first=spec.epilogue.quant is None and self._is_heads_first(),
             **route,
         )
         out = builder.item(node, 0)
         if spec.epilogue.quant:
             out = builder.permute(out, [0, 2, 1, 3])
         return out, builder.item(node, 1)
+
+    def other_results(self, builder: Builder, node: fx.Node) -> dict[fx.Node, fx.Node]:
+        if (wanted := self._attention.lse) is None:
+            return {}
+        lse = builder.item(node, 2)
+        if wanted.of_nothing != -math.inf and (self._mask.bounds or self._mask.dense):
+            sees_nothing = builder.call(aten.eq.Scalar, lse, -math.inf)
+            lse = builder.where(sees_nothing, wanted.of_nothing, lse)
+        if wanted.factor != 1:
+            lse = builder.call(aten.mul.Tensor, lse, wanted.factor)
+        if wanted.multiple == 1:
+            lse = builder.reshape(lse, shape(wanted.node))
+        elif (rows := shape(lse)[2]) != shape(wanted.node)[2]:
+            below = builder.size(-rows)
+            spare = (
+                below % wanted.multiple
+                if isinstance(below, int)
+                else builder.call(operator.mod, below, wanted.multiple)
+            )
+            lse = builder.call(aten.constant_pad_nd.default, lse, [0, spare], math.inf)
+        return {wanted.node: builder.cast(lse, dtype(wanted.node))}
 
     def leave_alone(self) -> torch.dtype:
         remove_marker(self._node)

@@ -18,7 +18,7 @@ from fa_fused.match.integers import wrapped
 from fa_fused.match.mask import Flags, Mask, MaskProver
 from fa_kernels.attention.spec import MaskKind, mask_kind_of
 
-_NO_END = 2**31 - 1
+NO_END = 2**31 - 1
 # Both fit int32, as Inductor computes in it whatever comes from positions alone.
 _FAR, _NEAR = 2**30, 3 * 2**28
 _FEW_QUERIES = 128  # a mask with so few rows takes about as much memory as K
@@ -31,6 +31,9 @@ class MaskInputs(NamedTuple):
     bounds: fx.Node | None
     span: fx.Node | None
     dense: fx.Node | None
+    blocks: fx.Node | None = None
+    block_bounds: fx.Node | None = None
+    key_mask: fx.Node | None = None  # only beside ``blocks``: a dense mask gets it from its summary
 
     @property
     def kind(self) -> MaskKind | None:
@@ -40,7 +43,12 @@ class MaskInputs(NamedTuple):
 
     def __str__(self) -> str:
         dense = {"keys": "padding", "bool": "dense", "bias": "additive", None: None}[self.kind]
-        parts = (self.causal and "causal", self.bounds and "ranges", dense)
+        parts = (
+            self.causal and "causal",
+            self.bounds and "ranges",
+            self.blocks and "blocks",
+            dense,
+        )
         return " + ".join(part for part in parts if part) or "none"
 
 
@@ -61,7 +69,7 @@ class MaskWriter:
                         "is_causal with a bias for each key would need an S x S mask; pass one mask"
                     )
                 # Which entries a bias hides depends on its row's maximum among the visible keys.
-                visible = call(aten.le.Tensor, self._positions(KEY), self._positions(QUERY))
+                visible = call(aten.le.Tensor, self.positions(KEY), self.positions(QUERY))
                 hidden = self._builder.full([], -math.inf, dtype(bias), self._device)
                 bias = call(aten.where.self, visible, bias, hidden)
             return MaskInputs(False, None, None, bias)
@@ -69,27 +77,42 @@ class MaskWriter:
         if (pairs := self._given_ranges(mask)) is not None:
             by_query = self._builder.reshape(pairs, (shape(pairs)[0], ONE, 2 * ONE))
             return MaskInputs(mask.causal, by_query, pairs, None)
+        edges, dense = self.parts(mask)
+        bounds, span = self._bounds(*edges) if edges else (None, None)
+        return MaskInputs(mask.causal, bounds, span, dense)
+
+    def parts(self, mask: Mask) -> tuple[tuple[fx.Node, fx.Node] | None, fx.Node | None]:
+        """Each query's first key and end, and the flags for the keys. ``causal`` is in neither."""
+        call = self._builder.call
+        larger = functools.partial(call, aten.maximum.default)
         firsts = [self._linear(edge) for edge in mask.firsts]
         ends = [self._linear(edge) for edge in mask.ends]
+        ends += [functools.reduce(larger, map(self._linear, each)) for each in mask.alternatives]
         for ids in mask.segments:
             firsts.append(self._search(ids, right=False))
             ends.append(self._search(ids, right=True))
         by_key = []
         for flags in map(self._flags, mask.flags):
             if shape(flags)[1] == shape(flags)[3] == 1:  # it hides whole rows
-                ends.append(call(aten.where.self, flags, self._fill(_NO_END), self._fill(0)))
+                ends.append(call(aten.where.self, flags, self._fill(NO_END), self._fill(0)))
             else:
                 by_key.append(flags)
         dense = None
         if by_key:
             both = functools.partial(call, aten.bitwise_and.Tensor)
             dense = self._over_all_keys(functools.reduce(both, by_key))
-        bounds, span = self._bounds(firsts, ends) if firsts or ends else (None, None)
-        return MaskInputs(mask.causal, bounds, span, dense)
+        if not (firsts or ends):
+            return None, dense
+        smaller = functools.partial(call, aten.minimum.default)
+        zero, no_end = self._fill(0), self._fill(NO_END)
+        first = smaller(functools.reduce(larger, firsts, zero), no_end) if firsts else zero
+        end = larger(functools.reduce(smaller, ends, no_end), zero) if ends else no_end
+        return (first, end), dense
 
     def _given_ranges(self, mask: Mask) -> fx.Node | None:
         """An int32 ``[batch, 2]`` whose columns are the mask's two edges. It saves a launch."""
-        if len(mask.firsts) != 1 or len(mask.ends) != 1 or mask.segments or mask.flags:
+        has_more = mask.alternatives or mask.segments or mask.flags
+        if len(mask.firsts) != 1 or len(mask.ends) != 1 or has_more:
             return None
         first, end = (self._prover.leaves.get(edge) for edge in (*mask.firsts, *mask.ends))
         if not (first and end and is_tensor(pairs := first.node) and end.node is pairs):
@@ -100,13 +123,8 @@ class MaskWriter:
         is_ready = dtype(pairs) == torch.int32 and value(pairs).device == self._device
         return pairs if is_pairs and is_ready else None
 
-    def _bounds(self, firsts: list[fx.Node], ends: list[fx.Node]) -> tuple[fx.Node, fx.Node]:
+    def _bounds(self, first: fx.Node, end: fx.Node) -> tuple[fx.Node, fx.Node]:
         builder, call = self._builder, self._builder.call
-        larger = functools.partial(call, aten.maximum.default)
-        smaller = functools.partial(call, aten.minimum.default)
-        zero, no_end = self._fill(0), self._fill(_NO_END)
-        first = smaller(functools.reduce(larger, firsts, zero), no_end) if firsts else zero
-        end = larger(functools.reduce(smaller, ends, no_end), zero) if ends else no_end
         sizes = [b if a == 1 else a for a, b in zip(shape(first), shape(end), strict=True)]
         edges = [builder.expand(edge, sizes) for edge in (first, end)]
         # Cast last: Inductor drops a cast of index arithmetic, and then fails to reduce in int32.
@@ -121,24 +139,16 @@ class MaskWriter:
     def _fill(self, number: int | fx.Node) -> fx.Node:
         return self._builder.full([1, 1, 1, 1], number, torch.int64, self._device)
 
-    def _positions(self, axis: sympy.Symbol) -> fx.Node:
+    def positions(self, axis: sympy.Symbol, kind: torch.dtype = torch.int64) -> fx.Node:
         extent = self._prover.extents[axis]
-        positions = self._builder.call(
-            torch.ops.prims.iota.default,
-            self._builder.size(extent),
-            start=0,
-            step=1,
-            dtype=torch.int64,
-            device=self._device,
-            requires_grad=False,
-        )
+        positions = self._builder.arange(self._builder.size(extent), kind, self._device)
         return self._builder.reshape(positions, [extent if a is axis else ONE for a in AXES])
 
     def _linear(self, edge: sympy.Expr) -> fx.Node:
         """``edge``. One that lies far outside the keys only keeps its sign, so it cannot wrap."""
         builder, call, prover = self._builder, self._builder.call, self._prover
         leaves = prover.leaves_of(edge)
-        terms = [(self._positions(x), edge.coeff(x)) for x in (BATCH, QUERY) if edge.has(x)]
+        terms = [(self.positions(x), edge.coeff(x)) for x in (BATCH, QUERY) if edge.has(x)]
         terms += [(self._leaf(prover.leaves[leaf]), edge.coeff(leaf)) for leaf in leaves]
         rest = edge.subs(dict.fromkeys((BATCH, QUERY, *leaves), 0))
         has_int64_leaf = any(
