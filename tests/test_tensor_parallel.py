@@ -1,8 +1,6 @@
 """Two gloo ranks, each of which holds half of the heads."""
 
 import copy
-import os
-import subprocess
 import sys
 
 import pytest
@@ -14,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from support import numerics
 from support.compiling import explain_on_cpu
+from support.ranks import run_two_ranks
 
 
 class Attention(torch.nn.Module):
@@ -45,17 +44,7 @@ def run_rank(rank, store):
 
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 def test_each_ranks_heads_fuse(tmp_path):
-    command = [sys.executable, __file__, str(tmp_path / "store")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
-    try:
-        for rank in ranks:
-            errors = rank.communicate(timeout=300)[1]
-            assert rank.returncode == 0, errors
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(__file__, tmp_path)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,14 @@ def test_block_sizes(size, kind):
     check(block_mask(window, kv_len=530, BLOCK_SIZE=size), kind, qkv(kv_len=530))
 
 
+def test_a_block_mask_that_is_made_in_the_graph():
+    inputs = qkv()
+    report = explain(lambda *x: attend(*x, block_mask(window)), *inputs, **ALWAYS)
+    assert [site.mask for site in report.sites] == ["ranges + blocks"]
+    expected = numerics.exact_attention(*inputs, visible(block_mask(window), *inputs[:2]))
+    assert numerics.relative_error(report.output, expected) < numerics.FP8_ATTENTION
+
+
 def lists(mask_mod, with_full, batch=2, heads=4):
     """Narrower than the five blocks of keys, with garbage past the counts. Block 3 is unused."""
     orders = torch.rand(batch, heads, 3, 4).argsort(-1)
@@ -273,6 +281,23 @@ def test_inductors_code_for_the_lists(dynamic):
             result = dequantized(*compiled(q, k, v, mask))
         exact = numerics.exact_attention(q, k, v, visible(mask, q, k)).transpose(1, 2).flatten(2)
         assert numerics.FP8_OUTPUT < numerics.relative_error(result, exact) < numerics.FP8_BOTH
+
+
+@pytest.mark.parametrize(("width", "is_fused"), [(4096, True), (64, False)])
+def test_auto_judges_the_gain_by_the_window(width, is_fused, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # it refuses meta
+    counts = torch.empty(1, 1, 128, dtype=torch.int32, device="meta")
+    mask = BlockMask.from_kv_blocks(
+        counts,
+        counts.new_empty(1, 1, 128, 128),
+        mask_mod=lambda b, h, i, j: (i >= j) & (i - j < width),
+        compute_q_blocks=False,
+    )
+    inputs = random_qkv(1, 32, 8, 1, dim=128, device="meta")
+    inputs = [x.new_empty(*x.shape[:2], 16384, 128) for x in inputs]
+    (site,) = fa_fused.explain(with_quant, target="sm90")(*inputs, mask).sites
+    assert site.fused == is_fused
+    assert is_fused or "too short" in site.reason
 
 
 def test_layers_share_what_they_make_of_one_mask(monkeypatch):

@@ -86,7 +86,7 @@ def test_is_causal_closes_a_window_on_the_right_and_gqa_is_read():
 
 def test_tokens_outside_all_sequences_may_hold_anything():
     q, k, v, cu, _, *longest = packed([11, 70, 100], spare=20)
-    for x in (k, v):
+    for x in (q, k, v):
         x[:11] = x[-20:] = math.nan
 
     def program(q, k, v, cu):
@@ -94,8 +94,8 @@ def test_tokens_outside_all_sequences_may_hold_anything():
 
     report = explain(program, q, k, v, cu, **ALWAYS)
     assert_fused(report)
-    expected = exact_varlen(q, k, v, cu[1:], cu[1:], *longest)[0]
-    assert numerics.relative_error(report.output, expected) < numerics.FP8_ATTENTION
+    expected = exact_varlen(q, k, v, cu[1:], cu[1:], *longest)[0][11:-20]
+    assert numerics.relative_error(report.output[11:-20], expected) < numerics.FP8_ATTENTION
 
 
 def causal_and_quant(*inputs):
@@ -122,6 +122,19 @@ def test_layers_share_their_ranges():
     report = explain(program, *packed([70, 100]), **ALWAYS)
     assert_fused(report, layers=2)
     assert report.graphs[0].count("searchsorted") == 1
+
+
+def test_rope_ahead_of_it_fuses():
+    def program(q, k, v, cos, sin, *others):
+        q, k = (x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin for x in (q, k))
+        return varlen_attn(q, k, v, *others)
+
+    q, k, v, *others = packed([70, 100])
+    angles = torch.randn(170, 1, 32, device=DEVICE).repeat(1, 1, 2)
+    inputs = q, k, v, angles.cos().bfloat16(), angles.sin().bfloat16(), *others
+    report = explain(program, *inputs, **ALWAYS)
+    assert [site.prologue for site in report.sites] == ["rope"]
+    assert numerics.relative_error(report.output, program(*inputs)) < numerics.FP8_ATTENTION
 
 
 def test_the_flash_op_behind_it_fuses_too():

@@ -43,6 +43,7 @@ _FOREIGN_ATTENTION = {
     aten._native_multi_head_attention.default: "the fast path of nn.MultiheadAttention",
     aten._efficient_attention_forward.default: "attention over ragged batches",
 }
+_EXCHANGES = "_c10d_functional.all_to_all_single.default", "_c10d_functional.wait_tensor.default"
 _RECORD_PREFIX = "fa_fused record "
 
 
@@ -343,6 +344,12 @@ def foreign_attention(node: fx.Node) -> str | None:
     if getattr(op, "namespace", None) == "torch_attn" and op is not VARLEN:
         return "this form of varlen_attn"
     return _FOREIGN_ATTENTION.get(op)
+
+
+def is_exchange(node: fx.Node) -> bool:
+    """Whether ``node`` only swaps its first input's elements among ranks, or waits for that."""
+    # By name, as a torch without distributed lacks these ops.
+    return str(node.target) in _EXCHANGES
 
 
 def flex_arguments(node: fx.Node) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _GIVE_LSE = (*torch_private.ATTENTION_OPS, ATTENTION_WITH_LSE, SDPA)
 
 
 def ends_in_fp8(tensor: fx.Node, is_partial: bool = False) -> bool:
-    """Through splits, concats and gates, which keep each element's relative error as it is.
+    """Through splits, concats, gates and all-to-alls, which keep each element's relative error.
 
     ``is_partial``: also through weighted sums of attention's outputs, as ring attention has them.
     """
@@ -39,7 +39,7 @@ def _passes_on(user: fx.Node, node: fx.Node) -> bool:
     if name in ("mul", "cat"):
         return True
     is_kept = name in _SCALINGS or is_float_cast(user) or fusability.is_free(user)
-    return is_kept and user.args[0] is node
+    return (is_kept or torch_private.is_exchange(user)) and user.args[0] is node
 
 
 def _merged_outputs(graph: fx.Graph) -> set[fx.Node]:
