@@ -44,6 +44,13 @@ def test_masks(kind, q_len):
     check(random_qkv(2, 32, 8, q_len, 530, 64), mask, query_dtype=E4M3, **options)
 
 
+@formats
+@pytest.mark.parametrize("kv_len", [100, 512])
+def test_many_short_items_in_each_block(kv_len, query_dtype):
+    """The producers then run as far ahead of the consumers as their slots allow."""
+    check(random_qkv(1, 16, 16, 8000, kv_len, 128), query_dtype=query_dtype)
+
+
 def test_sections_of_heads_with_a_remainder(monkeypatch):
     monkeypatch.setattr("fa_kernels.attention.schedule.L2_SECTION_BYTES", 2 * 300 * 128)
     check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)

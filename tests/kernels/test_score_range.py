@@ -1,4 +1,4 @@
-"""The CUDA prefill kernels add up Q x K in fp16. Its short range must show in no result."""
+"""The CUDA prefill kernels keep Q x K in fp16 or in integers. No result may show their range."""
 
 import dataclasses
 import math
@@ -17,11 +17,16 @@ BACKENDS = ["imitation", pytest.param("cuda", marks=pytest.mark.hopper)]
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def dense(backend, q, k, v, scale):
+def dense(backend, q, k, v, scale, query_dtype=E4M3):
     """One query of ``[dim]`` over keys and values of ``[keys, dim]``, as `paged` has it."""
     q, k, v = (x.to(DEVICE, torch.bfloat16)[None, None] for x in (q.repeat(17, 1), k, v))
     route = {"imitates": "cuda"} if backend == "imitation" else {}
-    return routes.run(backend, q, k, v, scale=scale, query_dtype=E4M3, **route).out[0, 0, 0].cpu()
+    out = routes.run(backend, q, k, v, scale=scale, query_dtype=query_dtype, **route).out
+    return out[0, 0, 0].cpu()
+
+
+def int8(*arguments):
+    return dense(*arguments, torch.int8)
 
 
 def paged(backend, q, k, v, scale, q_scale=None):
@@ -53,17 +58,26 @@ def test_the_largest_codes_in_every_channel(backend, attend, dim, is_flat):
     assert_all(attend(backend, q, k, columns([5, 0], dim), scale), 4, rel=0.005)
 
 
-@pytest.mark.parametrize("attend", [dense, paged])
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("pairs", [1, 64], ids=["masked tile", "whole tile"])
+def test_the_largest_int8_sums(backend, pairs, dim):
+    q = (torch.arange(dim) % 128 == 0).float()  # which the rotation makes flat
+    k, scale = columns([448, -448] * pairs, dim) * q, math.log(2) / 448 / q.sum().item()
+    assert_all(int8(backend, q, k, columns([5, 0] * pairs, dim), scale), 4, rel=0.005)
+
+
+@pytest.mark.parametrize("attend", [dense, paged, int8])
+@pytest.mark.parametrize("hot", [200, 399], ids=["whole tile", "masked tile"])
 @pytest.mark.parametrize("power", [-100, -40, -24, 8, 20, 40, 60])
-def test_logits_of_any_size(backend, attend, power):
+def test_logits_of_any_size(backend, attend, hot, power):
     logits, values = torch.ones(400), torch.ones(400)
-    logits[:128], logits[200], values[200] = -3, 2, 448
+    logits[:128], logits[hot], values[hot] = -3, 2, 448
     q = torch.full((128,), 2.0**power)
     out = attend(backend, q, columns(logits), columns(values), 1.0)
     assert_all(out, 448 if power > 0 else values.mean().item(), rel=0.005)
 
 
-@pytest.mark.parametrize("attend", [dense, paged])
+@pytest.mark.parametrize("attend", [dense, paged, int8])
 @pytest.mark.parametrize("hot", [0, 2000, 4095])
 def test_tiles_far_below_the_maximum_add_nothing(backend, attend, hot):
     logits, values = torch.zeros(4096), torch.full((4096,), 448.0)

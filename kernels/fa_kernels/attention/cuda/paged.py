@@ -19,7 +19,17 @@ from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.tensor_map import TensorMap
 
 # The constants that the kernels ahead of paged_prefill.cu share with it.
-_LAYOUT = ("KV_HEADS", "GROUP", "PAGE", "DIM", "PADDED", "V_TILE", "STAGES", "SCALES_MASKED_KEYS")
+_LAYOUT = (
+    "KV_HEADS",
+    "GROUP",
+    "PAGE",
+    "DIM",
+    "PADDED",
+    "V_TILE",
+    "STAGES",
+    "ITEMS",
+    "SCALES_MASKED_KEYS",
+)
 _SLOT_HEADER_BYTES = 128  # of a gathered tile, as in paged_items.cuh
 
 

@@ -67,7 +67,7 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   const int own = threadIdx.x % PRODUCER_THREADS;
   if (own < place.rows) prefetch(query(own)), prefetch(query(own) + DIM - 1);
   stream.items.wait_to_write(n);
-  Item& item = stream.item[n % 2];
+  Item& item = stream.item[n % ITEMS];
   item.range[own] = {max(end_of_keys(place, own), 0) - p.window, end_of_keys(place, own)};
   item.out[own] = own < place.rows ? (token(own) * (KV_HEADS * GROUP) + head(own)) * DIM : -1;
   if (SINKS) item.sink[own] = read_or(p.sinks, head(own) * p.head_strides[3], -INFINITY) * LOG2E;
@@ -79,8 +79,7 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   const auto scale_at = [&](int row) {
     return p.q_scale ? p.q_scale + head(row) * p.head_strides[0] : nullptr;
   };
-  store_queries<PRODUCER_THREADS / 32>(stream, n % 2, own / 32, place.rows, factor, query,
-                                       scale_at);
+  store_queries<PRODUCER_THREADS / 32>(stream, n, own / 32, place.rows, factor, query, scale_at);
   fence_for_mma();
   stream.items.written(n);
 }

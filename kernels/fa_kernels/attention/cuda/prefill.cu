@@ -37,6 +37,7 @@ struct Params {
 
 constexpr int V_PARTS = V_PADDED / V_TILE, PER_KV_HEAD = GROUP * V_PARTS;
 constexpr int QUERY_WARPS = 3;
+constexpr bool STAGES_QUERIES = PADDED <= 128;  // wider ones have no room
 constexpr int FULL_BLOCK = 2;  // as in spec.py. A block is an item's rows by a step's keys
 
 struct Place {
@@ -79,49 +80,75 @@ INLINE int2 masking_range(const Params& p, const Place& place, int row) {
   else return key_range(p, place, row, p.bounds, p.bounds_strides);
 }
 
-INLINE void produce_items(const Params& p, Stream& stream) {
-  constexpr int QUERY_THREADS = 32 * QUERY_WARPS;
-  const int thread = threadIdx.x - 32;
+// An item's queries. Beyond the last item there are no rows.
+struct Queries {
+  const Model* first;
+  u32 stride;  // `vectorizable` keeps offsets within an item inside 32 bits
+  int rows;
+
+  INLINE Queries(const Params& p, u32 item) : stride(p.q_strides[2]) {
+    const Place place = place_of(p, min(item, item_count(p) - 1));
+    first = p.q + place.batch * p.q_strides[0] + place.head * p.q_strides[1] +
+            place.first_row * p.q_strides[2];
+    rows = item < item_count(p) ? min(p.q_len - place.first_row, ROWS) : 0;
+  }
+
+  INLINE const Model* operator()(int row) const { return first + row * stride; }
+};
+
+// All of an item but its queries.
+INLINE void describe_item(const Params& p, const Place& place, int thread, Item& item) {
+  const float* v_scales = p.v_scales + i64(place.flat_kv_head) * V_PADDED + place.first_channel;
+  if (thread < V_TILE / 4) start_copy(item.v_scale + 4 * thread, v_scales + 4 * thread);
+  NO_UNROLL
+  for (int row = thread; row < ROWS; row += 32 * QUERY_WARPS) {
+    const i64 query = min(place.first_row + row, p.q_len - 1);
+    item.range[row] = masking_range(p, place, row);
+    item.out[row] = place.first_row + row >= p.q_len
+                        ? -1
+                        : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
+                              query * p.out_strides[2] + place.first_channel;
+    if (SINKS) item.sink[row] = p.sinks[place.head * p.sinks_stride] * LOG2E;
+    if (DENSE_MASK) {
+      item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
+                       query * p.mask_strides[2];
+    }
+  }
+  item.channels = V_DIM - place.first_channel;
+  if (RETURNS_LSE) {
+    item.lse =
+        p.lse + (i64(place.batch) * (KV_HEADS * GROUP) + place.head) * p.q_len + place.first_row;
+  }
+}
+
+INLINE void produce_items(const Params& p, Stream& stream, StagedQueries<QUERY_WARPS>& staged) {
+  const int thread = threadIdx.x - 32, warp = thread / 32;
+  if (STAGES_QUERIES) {
+    const Queries first(p, item_in_round(0));
+    staged.fetch(warp, first.rows, first);
+    wait_for_earlier_copies();
+  }
   for (u32 n = 0; item_in_round(n) < item_count(p); n++) {
     const Place place = place_of(p, item_in_round(n));
-    const int rows = min(p.q_len - place.first_row, ROWS);
-    const Model* q = p.q + place.batch * p.q_strides[0] + place.head * p.q_strides[1] +
-                     place.first_row * p.q_strides[2];
+    const Queries queries(p, item_in_round(STAGES_QUERIES ? n + 1 : n));
     NO_UNROLL
-    for (int i = thread; i < rows * (PADDED / 64); i += QUERY_THREADS) {
-      const int channel = i % (PADDED / 64) * 64;
-      if (channel < DIM) prefetch(q + i / (PADDED / 64) * p.q_strides[2] + channel);
+    for (int i = thread; !STAGES_QUERIES && i < queries.rows * 4; i += 32 * QUERY_WARPS) {
+      if (i % 4 * 64 < DIM) prefetch(queries(i / 4) + i % 4 * 64);
     }
-    const float* head_scales = p.v_scales + i64(place.flat_kv_head) * V_PADDED;
-    const float4 v_scales =
-        ((const float4*)(head_scales + place.first_channel))[thread % (V_TILE / 4)];
     stream.items.wait_to_write(n);
-    Item& item = stream.item[n % 2];
-    NO_UNROLL
-    for (int row = thread; row < ROWS; row += QUERY_THREADS) {
-      const i64 query = min(place.first_row + row, p.q_len - 1);
-      item.range[row] = masking_range(p, place, row);
-      item.out[row] = row >= rows ? -1
-                                  : place.batch * p.out_strides[0] + place.head * p.out_strides[1] +
-                                        query * p.out_strides[2] + place.first_channel;
-      if (SINKS) item.sink[row] = p.sinks[place.head * p.sinks_stride] * LOG2E;
-      if (DENSE_MASK) {
-        item.mask[row] = place.batch * p.mask_strides[0] + place.head * p.mask_strides[1] +
-                         query * p.mask_strides[2];
-      }
+    describe_item(p, place, thread, stream.item[n % ITEMS]);
+    wait_for_earlier_copies();  // of these queries
+    if (STAGES_QUERIES) {
+      staged.store(stream, n, warp, p.scale * LOG2E, queries.rows, queries);
+    } else {
+      store_queries<QUERY_WARPS>(stream, n, warp, queries.rows, p.scale * LOG2E, queries,
+                                 [](int) { return nullptr; });
     }
-    if (thread < V_TILE / 4) ((float4*)item.v_scale)[thread] = v_scales;
-    item.channels = V_DIM - place.first_channel;
-    if (RETURNS_LSE) {
-      item.lse = p.lse + (i64(place.batch) * (KV_HEADS * GROUP) + place.head) * p.q_len +
-                 place.first_row;
-    }
-    const auto query = [&](int row) { return q + row * p.q_strides[2]; };
-    store_queries<QUERY_WARPS>(stream, n % 2, thread / 32, rows, p.scale * LOG2E, query,
-                               [](int) { return nullptr; });
+    wait_for_earlier_copies();  // of V's scales
     fence_for_mma();
     stream.items.written(n);
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // Asks a mask's summaries, whose format is in reference/mask.py, about a tile of an item.
@@ -139,7 +166,7 @@ INLINE void consult_summary(const Params& p, const Place& place, int tile, bool&
 
 INLINE int block_state(const Params& p, const Place& place, int tile) {
   return p.block_states[place.batch * p.blocks_strides[0] + place.head * p.blocks_strides[1] +
-                  place.first_row / ROWS * p.blocks_strides[2] + tile * p.blocks_strides[3]];
+                        place.first_row / ROWS * p.blocks_strides[2] + tile * p.blocks_strides[3]];
 }
 
 INLINE void produce_steps(const Params& p, Stream& stream) {
@@ -230,14 +257,15 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 shared[];
-  static_assert(sizeof(Stream) <= SHARED_BYTES);
+  using Staged = StagedQueries<QUERY_WARPS>;
+  static_assert(sizeof(Stream) + STAGES_QUERIES * sizeof(Staged) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
   stream.init(QUERY_WARPS, 1);
   wait_for_earlier_kernels();
   if (threadIdx.x < PRODUCER_THREADS) {
     become_producer<THREADS>();
     if (threadIdx.x < 32) produce_steps(p, stream);
-    else produce_items(p, stream);
+    else produce_items(p, stream, *(Staged*)(&stream + 1));
   } else {
     become_consumer();
     consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, p.softcap);

@@ -23,7 +23,7 @@ from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.plan import Plan
 
-_BOOKKEEPING_BYTES = 11 << 10  # the items, steps and barriers of a `Stream`
+_ITEM_BYTES, _OTHER_BYTES = 4624, 2 << 10  # of a `Stream`: an item; its steps, barriers and padding
 QUANT_GROUPS = (0, 16, 32, 64, 128)  # that the kernel can finish; 0 is a static scale
 
 
@@ -33,8 +33,12 @@ def consumer_constants(
     """What prefill_stream.cuh and prefill_consumer.cuh need, for either kind of cache."""
     padded, v_tile = padded_dim(spec.head_dim), min(padded_dim(spec.value_dim), 128)
     stages = tiling.stages
-    rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + (2 * padded if spec.is_paged else 0)
+    staging = 2 * padded if padded <= 128 else 0  # for paged values, or for dense queries
+    rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + staging
     rows_of_128 += 4 * stages * scales_masked_keys(spec)
+    # An item is in use until a step into the next one. With fp16 scores, that one's queries are in
+    # registers by then, so their two slots serve three items. Paged producers would spill for it.
+    items = 3 if has_half_scores(spec) and not spec.is_paged else 2
     return {
         **quant_constants(quant, spec.dtype),
         "THREADS": 32 * tiling.warps,
@@ -46,7 +50,8 @@ def consumer_constants(
         "PADDED": padded,
         "V_TILE": v_tile,
         "STAGES": stages,
-        "SHARED_BYTES": 128 * rows_of_128 + _BOOKKEEPING_BYTES,
+        "ITEMS": items,
+        "SHARED_BYTES": 128 * rows_of_128 + items * _ITEM_BYTES + _OTHER_BYTES,
         "ROTATES": not spec.is_paged,
         "HALF_SCORES": has_half_scores(spec),
         "SCALES_MASKED_KEYS": scales_masked_keys(spec),

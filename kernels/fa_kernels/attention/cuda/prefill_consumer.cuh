@@ -18,6 +18,7 @@
 constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
 constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
 constexpr int SUMS = V_TILE / 2;
+static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
 struct Epilogue {
   Out* out;
@@ -56,9 +57,8 @@ INLINE void hide_keys(Scores& scores, const Item& item, const Step& step, int ro
   }
 }
 
-INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
-                       const float (&sums)[SUMS], const float (&total)[2],
-                       const float (&anchor)[2]) {
+INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row, float (&sums)[SUMS],
+                       const float (&total)[2], const float (&anchor)[2]) {
   // A dynamic scale covers RUNS runs of 16 channels, of which a thread holds 4 each.
   constexpr int RUNS = QUANT && !QUANT_STATIC ? QUANT_GROUP / 16 : 1;
   const int column = threadIdx.x % 4 * 4;
@@ -74,7 +74,11 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
     if (RETURNS_LSE && offset >= 0 && column == 0) {
       item.lse[row + 8 * r] = (anchor[r] + __log2f(whole * (1 / TOP_WEIGHT))) * (1 / LOG2E);
     }
-    const float inverse = __fdividef(1.0f, whole);
+    const float inverse = whole == 0.0f ? 0.0f : __fdividef(1.0f, whole);
+    if (__any_sync(ALL_LANES, whole == 0.0f)) {  // zero weights times a NaN in V are not zero
+      UNROLL
+      for (int i = 0; i < SUMS; i++) sums[i] = i / 2 % 2 == r && whole == 0.0f ? 0.0f : sums[i];
+    }
     if (offset < 0 && (!QUANT || QUANT_STATIC)) continue;  // a dynamic scale needs all lanes
     UNROLL
     for (int start = 0; start < V_TILE / 16; start += RUNS) {
@@ -85,7 +89,8 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
         UNROLL
         for (int i = 0; i < 4; i++) {
           const float sum = sums[8 * (start + run) + i % 2 * 4 + 2 * r + i / 2];
-          x[4 * run + i] = whole == 0.0f ? 0.0f : saturated<Model>(sum * inverse * v_scale.at[i]);
+          x[4 * run + i] = sum * inverse * v_scale.at[i];
+          if (QUANT) x[4 * run + i] = saturated<Model>(x[4 * run + i]);
         }
       }
       if constexpr (QUANT) {
@@ -97,7 +102,12 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row,
       UNROLL
       for (int run = 0; run < RUNS; run++) {
         const int channel = 16 * (start + run) + column;
-        if (exists(channel)) store<4>(epilogue.out + offset + channel, x + 4 * run);
+        if (!exists(channel)) continue;
+        Out* to = epilogue.out + offset + channel;
+        const float* own = x + 4 * run;
+        const auto pair = [&](int i) { return pack2_saturated<Model>(own[i], own[i + 1]); };
+        if constexpr (QUANT) store<4>(to, own);
+        else *(uint2*)to = {pair(0), pair(2)};
       }
     }
   }
@@ -145,7 +155,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     scores.start_mma(products, stream.q[item % 2], warpgroup, stream.k[stage]);
     mma_commit();
 
-    const Item& rows = stream.item[item % 2];
+    const Item& rows = stream.item[item % ITEMS];
     const float k_scale = __int_as_float(header.y);
     scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     mma_wait<1>();
@@ -159,7 +169,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (flags & (STARTS_ITEM | ENDS_STREAM)) {
       const u32 finished = flags & STARTS_ITEM ? item - 1 : item;
       if (n > 0) {
-        store_rows(epilogue, stream.item[finished % 2], row, sums, total, anchor);
+        store_rows(epilogue, stream.item[finished % ITEMS], row, sums, total, anchor);
         stream.items.read(finished);
       }
       // Not an assignment, for which ptxas would copy all sums at every step.

@@ -47,34 +47,76 @@ INLINE float headroom(const float (&codes)[16]) {
   return __int_as_float(__float_as_int(least) + 0x7FFFFF & 0x7F800000);
 }
 
+// Quantizes item n's rows from `first` on, which `unpack` has left in x. `static_scale` may be
+// null.
+INLINE void store_part(Stream& stream, u32 n, u32 first, float (&x)[16], float factor,
+                       const float* static_scale) {
+  const u32 at = rotated_at(), row = first + at / PADDED;
+  const float fitting = max_nan(over_query(x, MaxNan()) * (1 / LARGEST_CODE), 0x1p-126f);
+  const float scale = read_or(static_scale, 0, fitting);
+  // The consumers look for the largest score, so the factor has to be positive.
+  float inverse = __fdividef(1.0f, copysignf(scale, factor));
+  if constexpr (!ROTATES) {  // a static scale saturates, and has to before the headroom is made
+    UNROLL
+    for (float& value : x) value = max_nan(min_nan(value * inverse, 448.0f), -448.0f);
+    inverse = 1.0f;
+  }
+  const float room = headroom(x);
+  *(Vector<u32, 4>*)(stream.q[n % 2] + swizzled<PADDED, ROWS>(row, at % PADDED / 16)) =
+      sixteen_codes(x, inverse * __int_as_float(0x7F000000 - __float_as_int(room)));
+  if (at % PADDED == 0) {
+    stream.item[n % ITEMS].factor[row] =
+        fabsf(factor * scale) * (ROTATES ? ROTATION_UNIT : 1) * room;
+  }
+}
+
 // Quantizes `rows` queries, by one of WARPS warps. `scale_at(row)` is null where there is no static
 // scale. Later rows repeat the last or keep stale codes, which harm no other.
 template <int WARPS, class Query, class ScaleAt>
-INLINE void store_queries(Stream& stream, int slot, int warp, int rows, float factor, Query query,
+INLINE void store_queries(Stream& stream, u32 n, int warp, int rows, float factor, Query query,
                           ScaleAt scale_at) {
-  const int at = rotated_at();
   Part part = load_query_part(warp * PART_ROWS, rows, query);
   NO_UNROLL
   for (int first = warp * PART_ROWS; first < rows; first += WARPS * PART_ROWS) {
     float x[16];
     unpack(part, x);
     part = load_query_part(first + WARPS * PART_ROWS, rows, query);
-
-    const int row = first + at / PADDED;
-    const float fitting = max_nan(over_query(x, MaxNan()) * (1 / LARGEST_CODE), 0x1p-126f);
-    const float scale = read_or(scale_at(row), 0, fitting);
-    // The consumers look for the largest score, so the factor has to be positive.
-    float inverse = __fdividef(1.0f, copysignf(scale, factor));
-    if constexpr (!ROTATES) {  // a static scale saturates, and has to before the headroom is made
-      UNROLL
-      for (float& value : x) value = max_nan(min_nan(value * inverse, 448.0f), -448.0f);
-      inverse = 1.0f;
-    }
-    const float room = headroom(x);
-    *(Vector<u32, 4>*)(stream.q[slot] + swizzled<PADDED, ROWS>(row, at % PADDED / 16)) =
-        sixteen_codes(x, inverse * __int_as_float(0x7F000000 - __float_as_int(room)));
-    if (at % PADDED == 0) {
-      stream.item[slot].factor[row] = fabsf(factor * scale) * (ROTATES ? ROTATION_UNIT : 1) * room;
-    }
+    store_part(stream, n, first, x, factor, scale_at(first + rotated_at() / PADDED));
   }
 }
+
+// An item's 16-bit queries, fetched while the item before it is made. Beside the stream of keys, a
+// load from the L2 cache takes longer than the work on a part. A thread reads only its own copies.
+template <int WARPS> struct StagedQueries {
+  Vector<u32, 4> halves[ROWS / PART_ROWS][2][32];
+
+  template <class Query> INLINE void fetch_part(u32 first, int rows, Query query) {
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+      const u32 row = first + loaded_at(i) / PADDED, channel = loaded_at(i) % PADDED;
+      const bool exists = row < rows && (DIM == PADDED || channel < DIM);
+      start_copy(&halves[first / PART_ROWS][i][threadIdx.x % 32], query(row) + channel, exists);
+    }
+  }
+
+  template <class Query> INLINE void fetch(int warp, int rows, Query query) {
+    NO_UNROLL
+    for (u32 first = warp * PART_ROWS; first < ROWS; first += WARPS * PART_ROWS) {
+      fetch_part(first, rows, query);
+    }
+  }
+
+  // Quantizes the queries of item n, which have arrived, and fetches the next `rows` in their
+  // place.
+  template <class Query>
+  INLINE void store(Stream& stream, u32 n, int warp, float factor, int rows, Query query) {
+    NO_UNROLL
+    for (u32 first = warp * PART_ROWS; first < ROWS; first += WARPS * PART_ROWS) {
+      const auto& own = halves[first / PART_ROWS];
+      float x[16];
+      unpack({own[0][threadIdx.x % 32], own[1][threadIdx.x % 32]}, x);
+      store_part(stream, n, first, x, factor, nullptr);
+      fetch_part(first, rows, query);
+    }
+  }
+};

@@ -47,7 +47,7 @@ template <class A, class B> struct Either<false, A, B> {
   using type = B;
 };
 
-// In 32 bits. Both kinds of scores have the same methods, which a step calls in this order.
+// In 32 bits. All kinds of scores have the same methods, which a step calls in this order.
 struct FullScores {
   using Products = Either<same<Code, s8>, int, float>::type[64];
   float logits[64] = {}, factor[2], slope[2] = {}, offset[2] = {};
@@ -55,7 +55,7 @@ struct FullScores {
   // `slot` holds the queries from now on.
   INLINE void start_item(const u8* slot) {}
 
-  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
+  INLINE void start_mma(auto& products, const u8* slot, int warpgroup, const u8* keys) {
     const u32 q = shared_address(slot) + warpgroup * 64 * min(PADDED, 128);
     UNROLL
     for (int i = 0; i < PADDED; i += 32) {
@@ -70,8 +70,7 @@ struct FullScores {
     pin(factor);
   }
 
-  INLINE void finish_mma(Products& products, bool is_masked, const float* key_scales,
-                         float softcap) {
+  INLINE void finish_mma(auto& products, bool is_masked, const float* key_scales, float softcap) {
     pin(products);
     UNROLL
     for (int i = 0; i < 64; i++) logits[i] = float(products[i]);
@@ -221,4 +220,81 @@ struct HalfScores {
   INLINE void hold_weights(bool) {}  // these are made so fast that it would not pay
 };
 
-using Scores = Either<HALF_SCORES, HalfScores, FullScores>::type;
+// INT8's sums, which never become floats. A score's distance from its row's maximum is below 2^23,
+// so its bits read as a subnormal float of that many units. One multiply-add then leaves the code
+// in the bits of another subnormal, or a negative number, which the packing saturates to zero.
+//
+// A masked tile has a scale for each key, so it takes the way of FullScores up to its anchors.
+struct IntegerScores {
+  using Products = int[64];
+  FullScores masked;  // its logits also hold the bits of the sums
+  bool is_masked;
+  int top[2] = {};
+  float slope[2] = {};
+
+  INLINE int sum(int i) const { return __float_as_int(masked.logits[i]); }
+
+  INLINE void start_item(const u8* slot) {}
+
+  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
+    masked.start_mma(products, slot, warpgroup, keys);
+  }
+
+  INLINE void set_factors(float first, float second) { masked.set_factors(first, second); }
+
+  INLINE void finish_mma(Products& products, bool masks, const float* key_scales, float) {
+    is_masked = masks;
+    if (is_masked) return masked.finish_mma(products, true, key_scales, 0.0f);
+    pin(products);
+    UNROLL
+    for (int i = 0; i < 64; i++) masked.logits[i] = __int_as_float(products[i]);
+  }
+
+  INLINE void hide(int i, bool sees_first, bool sees_second) {
+    masked.hide(i, sees_first, sees_second);
+  }
+
+  INLINE void find_maxima(float (&highest)[2]) {
+    if (is_masked) return masked.find_maxima(highest);
+    const auto larger = [](int a, int b) { return max(a, b); };
+    UNROLL
+    for (int r = 0; r < 2; r++) {
+      int even = sum(2 * r), odd = sum(2 * r + 1);
+      UNROLL
+      for (int i = 4 + 2 * r; i < 64; i += 4) even = max(even, sum(i)), odd = max(odd, sum(i + 1));
+      top[r] = across_row(max(even, odd), larger);
+      highest[r] = float(top[r]) * masked.factor[r];
+    }
+  }
+
+  // A whole tile that does not matter is left at its anchor, where it still does not.
+  INLINE void set_anchors(const float (&anchor)[2], const float (&)[2]) {
+    if (is_masked) {
+      top[0] = top[1] = 0;
+      UNROLL
+      for (int i = 0; i < 64; i++) {
+        const float distance = (anchor[i / 2 % 2] - masked.logits[i]) * 0x1p-126f;
+        masked.logits[i] = __int_as_float(-__float_as_int(distance));
+      }
+    }
+    UNROLL
+    for (int r = 0; r < 2; r++) slope[r] = -8 * (is_masked ? 0x1p-23f : masked.factor[r]);
+  }
+
+  INLINE u32 weights(int i) const {
+    const auto code = [&](int j) {
+      const float distance = __int_as_float(top[i % 2] - sum(i / 2 * 8 + i % 2 * 2 + j));
+      return __float_as_int(fmaf(distance, slope[i % 2], TOP_CODE * 0x1p-149f));
+    };
+    u32 word;
+    asm("cvt.pack.sat.u8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"
+        : "=&r"(word)
+        : "r"(code(0)), "r"(code(1)), "r"(code(4)), "r"(code(5)));
+    return word;
+  }
+
+  INLINE void hold_weights(bool always) { keep_order(always), pin(top); }
+};
+
+using WideScores = Either<same<Code, s8> && !SOFTCAP, IntegerScores, FullScores>::type;
+using Scores = Either<HALF_SCORES, HalfScores, WideScores>::type;

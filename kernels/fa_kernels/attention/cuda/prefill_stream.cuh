@@ -9,7 +9,7 @@
 // channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
 // follow the channels, which makes the tensor cores add up the weights as well.
 //
-// Constants: PADDED, V_TILE, STAGES, SCALES_MASKED_KEYS.
+// Constants: PADDED, V_TILE, STAGES, ITEMS, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "common/cuda/hopper.cuh"
@@ -42,10 +42,10 @@ struct Stream {
   u8 q[2][ROWS * PADDED];
   u8 k[STAGES][KEYS * PADDED];
   u8 v[STAGES][(V_TILE + 8) * KEYS];
-  Item item[2];
+  Item item[ITEMS];
   Step step[STAGES];
   float key_scales[STAGES][SCALES_MASKED_KEYS ? KEYS : 2];  // for a masked step, if it has them
-  Ring<2> items;
+  Ring<ITEMS> items;
   Ring<STAGES> steps;
 
   // All threads call this, with the number of warps that write to each ring.

@@ -31,7 +31,8 @@ struct Params {
 };
 
 constexpr int KEYS = 128, THREADS = 256, WARPS = THREADS / 32;
-constexpr int BLOCKS = PADDED + V_PADDED > 256 ? 1 : 2;  // few, so that all loads start at once
+// Few, so that all loads start at once, and no register spills.
+constexpr int BLOCKS = PADDED + V_PADDED > 256 ? 1 : SCALES_MASKED_KEYS ? 2 : 3;
 constexpr int AMAX_AT = PADDED, COUNT_AT = PADDED + V_PADDED, STATISTICS = COUNT_AT + 1;
 
 // K or V of one head.

@@ -132,6 +132,18 @@ template <int SIZE> struct Ring {
   INLINE void read(u32 n) { empty[n % SIZE].arrive_as_warp(); }
 };
 
+// A thread's own copy of 16 bytes to shared memory, or zeros if they do not exist.
+INLINE void start_copy(void* target, const void* source, bool exists = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of copies, and waits for all groups before it.
+INLINE void wait_for_earlier_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+}
+
 // Lets the tensor cores see what ordinary stores have put in shared memory.
 INLINE void fence_for_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -45,6 +45,17 @@ template <class T> INLINE u32 pack2(float first, float second) {
   return word;
 }
 
+// As `pack2` of two `saturated` numbers, in one instruction.
+template <class T> INLINE u32 pack2_saturated(float first, float second) {
+  u32 word;
+  if constexpr (same<T, bf16>) {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  }
+  return word;
+}
+
 template <class T> INLINE float2 unpack2(u32 word) {
   if constexpr (same<T, bf16>) {
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)};

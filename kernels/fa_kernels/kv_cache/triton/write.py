@@ -225,7 +225,7 @@ def write_heads(
     """Only Q and K are rotated. Rows of each ``out``, and each ``weight``, are dense."""
     rotation, cos, sin, spans_heads = tables or Tables(Rotation(0), None, None)
     block_heads = power_of_two(k.x.shape[1]) if spans_heads else _BLOCK_HEADS
-    warps = min(max(block_heads * k.x.shape[3] // 1024, 2), 16) if spans_heads else 2
+    warps = min(max(block_heads * power_of_two(k.x.shape[3]) // 2048, 2), 16) if spans_heads else 2
     writes = zip((q, k, v), (rotation.pairs, rotation.pairs, 0), strict=True)
     arguments, shapes = zip(*(_arguments(*pair) for pair in writes), strict=True)
     blocks = [ceil_div(shape.heads, block_heads) if shape else 0 for shape in shapes]

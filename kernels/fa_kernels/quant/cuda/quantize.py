@@ -26,18 +26,24 @@ ELEMENTS = 16  # a thread's neighbours: 32 bytes in and 16 out
 _SCOPES = ("static", "group", "row", "two_pass")
 
 
-def _elements(spec: QuantSpec) -> int:
-    """A few short rows with a producer are bound by one thread's latency, and not by memory."""
-    is_tiny = spec.producer and spec.scope == "row" and spec.rows <= 16 and spec.width <= 1024
-    return 4 if is_tiny else ELEMENTS
+def _elements(spec: QuantSpec, inputs: QuantInputs) -> int:
+    if spec.producer and spec.scope == "row" and spec.rows <= 16 and spec.width <= 1024:
+        return 4  # a few short rows are bound by one thread's latency, and not by memory
+    # Were a thread to take 64 bytes of a gate or a shift, a warp's loads would span 16 lines each.
+    has_wide_steps = any(x and x.dtype.itemsize > inputs.x.dtype.itemsize for x in inputs[3:6])
+    return ELEMENTS // 2 if has_wide_steps and spec.scope == "row" else ELEMENTS
 
 
-def _tiling(spec: QuantSpec, elements: int) -> dict[str, int]:
+def _tiling(spec: QuantSpec, elements: int, has_other: bool) -> dict[str, int]:
     """It depends on no count of rows, so one binary serves them all."""
     vectors = ceil_div(spec.width, elements)
     threads, lanes, repeats = 128, 128, 1 if spec.scope == "static" and not spec.producer else 2
     if spec.holds_rows and vectors > 512 and spec.producer is None:
         repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
+    if spec.holds_rows and vectors > 512 and spec.producer and not (spec.has_norm or has_other):
+        repeats = 3  # the same, with fewer to spare
+    if elements == ELEMENTS // 2:
+        repeats = min(max(ceil_div(vectors, threads), repeats), 6)
     if spec.holds_rows and 32 < vectors <= 48 and spec.producer is None:
         repeats = 3  # fewer idle lanes, which would cost as much as busy ones
     if spec.holds_rows:
@@ -101,8 +107,8 @@ def row_params(spec: QuantSpec, inputs: QuantInputs, total: Buffer | None) -> di
 
 def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantInputs) -> None:
     inputs = inputs._replace(scale_or_bound=as_float32(plan, inputs.scale_or_bound))
-    elements = _elements(spec)
-    tiling = _tiling(spec, elements)
+    elements = _elements(spec, inputs)
+    tiling = _tiling(spec, elements, inputs.other is not None)
     blocks = ceil_div(spec.rows * tiling["ROW_VECTORS"], tiling["THREADS"] * tiling["REPEATS"])
     blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
     partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
