@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +14,32 @@ class _Unsupported(Exception):
     pass
 
 
-def make_linears_traceable(model: torch.nn.Module) -> int:
-    """Turns compressed-tensors and fine-grained FP8 linears into ``_scaled_mm`` ones, in place.
+class Conversion(NamedTuple):
+    replaced: int
+    left: dict[str, str]
 
-    They keep their weights and scales. Returns how many there were, and warns of any that it has
-    to leave. The model is for running afterwards: save it from the original checkpoint.
-    """
+
+def is_quantized_checkpoint(model: torch.nn.Module) -> bool:
+    return any(
+        getattr(getattr(module, "config", None), "quantization_config", None)
+        or hasattr(module, "quantization_scheme")
+        or hasattr(module, "weight_scale_inv")
+        for module in model.modules()
+    )
+
+
+def make_linears_traceable(model: torch.nn.Module) -> int:
+    """Turns compressed-tensors and fine-grained FP8 linears into ``_scaled_mm`` ones, in place."""
+    replaced, left = convert_checkpoint(model)
+    if left:
+        name, why = next(iter(left.items()))
+        logging.getLogger("fa_fused").warning(
+            "fa_fused: %d quantized linears stay as they are, such as %s: %s", len(left), name, why
+        )
+    return replaced
+
+
+def convert_checkpoint(model: torch.nn.Module) -> Conversion:
     replaced, left = {}, {}
     for name, module in model.named_modules():
         try:
@@ -29,17 +49,12 @@ def make_linears_traceable(model: torch.nn.Module) -> int:
             left[name] = str(reason)
     for name, linear in replaced.items():
         model.set_submodule(name, linear)
-    if left:
-        name, why = next(iter(left.items()))
-        logging.getLogger("fa_fused").warning(
-            "fa_fused: %d quantized linears stay as they are, such as %s: %s", len(left), name, why
-        )
     if replaced and not any(hasattr(module, "quantization_scheme") for module in model.modules()):
         # compressed-tensors would look for its modules in the first forward pass.
         if hook := model.__dict__.pop("ct_decompress_hook", None):
             hook.remove()
         model.__dict__.pop("hf_quantizer", None)  # generate() takes it to forbid compiling
-    return len(replaced)
+    return Conversion(len(replaced), left)
 
 
 def _converted(module: Any) -> ScaledLinear | None:
