@@ -19,6 +19,7 @@ from transformers.cache_utils import (
 
 from fa_fused.hf.cache import FP8Layer, FP8WindowLayer, pack, unpacked
 from fa_kernels.common.layout import ceil_div
+from fa_kernels.kv_cache.spec import CACHE_CENTRES
 
 DYNAMIC_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 KNOWN_LAYERS = *DYNAMIC_LAYERS, StaticLayer, StaticSlidingWindowLayer, FP8Layer, FP8WindowLayer
@@ -40,7 +41,7 @@ def rounded_up(tokens: int) -> int:
 class LayerBuffers:
     is_compileable = is_croppable = False
 
-    def __init__(self, origin: Any, layout: KVLayout, batch: int, length: int) -> None:
+    def __init__(self, origin: Any, layout: KVLayout, packs: bool, batch: int, length: int) -> None:
         self._origin, self._borrowed_length, self.expected = origin, length, 0
         self.layout, self.length, self.is_sliding = layout, length, layout.window is not None
         if not origin.is_initialized or not (length or isinstance(origin, StaticLayer)):
@@ -49,6 +50,11 @@ class LayerBuffers:
         is_static = isinstance(origin, StaticLayer)
         self.centre: Tensor | None = getattr(origin, "centre", None)
         self.tensors = self._tensors_of_origin() if length or is_static else empty
+        if packs:
+            _, heads, _, dim = layout.k.shape
+            centre = layout.k.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
+            scales = [x[..., :1].bfloat16() for x in empty]
+            self.tensors, self.centre = [*(x.byte() for x in empty), *scales], centre
         if len(self.tensors[0]) != batch:
             raise ValueError(
                 f"this cache holds a batch of {len(self.tensors[0])}, not {batch};"
@@ -94,7 +100,7 @@ class LayerBuffers:
         for buffer, x in zip(self.tensors, live, strict=True) if kept else ():
             buffer[:, :, :kept] = x
         self._is_own, self.offset = True, self.length - kept
-        if type(self._origin) is DynamicLayer and kept:  # so that its old tensors are freed
+        if type(self._origin) is DynamicLayer and self._borrowed_length:  # which frees its tensors
             self._origin.keys, self._origin.values = self._up_to(self._borrowed_length)
 
     def _up_to(self, end: int, count: int | None = None) -> list[Tensor]:
@@ -136,7 +142,12 @@ class LayerBuffers:
         origin = self._origin
         if not isinstance(origin, StaticLayer):
             count = self._window and self._window - 1
-            origin.keys, origin.values = self._up_to(self.used, count)
+            live = self._up_to(self.used, count)
+            origin.keys, origin.values = (
+                unpacked(live, self.centre, self.layout.k.dtype)
+                if self.centre is not None
+                else live
+            )
             if origin.is_sliding:
                 origin.cumulative_length = self.length
             return

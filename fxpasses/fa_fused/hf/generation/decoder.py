@@ -43,8 +43,11 @@ _WARM_UP_SIZES = ((1, 384), (1, 1), (6, 384), (6, 1))
 
 
 class Decoder:
-    def __init__(self, model: Any, forward: Callable[..., Any], backend: Any) -> None:
+    def __init__(
+        self, model: Any, forward: Callable[..., Any], backend: Any, fp8_cache: bool
+    ) -> None:
         self.model, self.forward, self.compiler = model, forward, LayerCompiler(backend)
+        self._fp8_cache = fp8_cache
         self.parameters = inspect.signature(forward).parameters
         self.cache_name = "cache" if "cache" in self.parameters else "past_key_values"
         self._probed_for: Any = None
@@ -113,15 +116,20 @@ class Decoder:
             inputs[self.cache_name] = inputs.pop("past_key_values")
         return inputs
 
-    def borrow(self, cache: Any, batch: int) -> WorkingCache:
-        """Without a ``cache``, it is the one that the model would make."""
+    def borrow(self, cache: Any, batch: int, is_default: bool = False) -> WorkingCache:
+        """Without a ``cache``, it is the one that the model would make.
+
+        ``is_default``: the user has named no cache, so its format is ours to pick.
+        """
         cache = DynamicCache(config=self.config) if cache is None else cache
         layouts = self.structure.layouts
         if reason := why_not_borrowed(cache, layouts):
             raise UnsupportedError(reason)
         if (length := length_of(cache)) is None:
             raise UnsupportedError("the cache's layers differ in length")
-        return WorkingCache(cache, layouts, batch, length)
+        may_pack = is_default and self._fp8_cache and not length and type(cache) is DynamicCache
+        packs = [may_pack and not self.compiler.skips_any(*layer) for layer in self._layers]
+        return WorkingCache(cache, layouts, batch, length, packs)
 
     def step(
         self,

@@ -10,21 +10,25 @@ from typing import Any, TypeVar
 import torch
 
 from fa_fused.common import torch_private
-from fa_fused.common.report import Report
+from fa_fused.common.report import GraphRecord, Report
 from fa_fused.compile.backend import backend as fused_backend
 from fa_fused.hf.generation.decoder import Decoder
 from fa_fused.hf.generation.forward import Forward
 from fa_fused.hf.generation.generate import Generate
+from fa_fused.hf.generation.probe import UnsupportedError, decoder_layers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _NAMES = "forward", "generate"
 
 
-def compile_generation(model: Model, *, backend: Any = None, **settings: Any) -> Model:
+def compile_generation(
+    model: Model, *, backend: Any = None, fp8_cache: bool = False, **settings: Any
+) -> Model:
     """Compiles the model's layers in place, and returns ``model``.
 
     ``generate()`` then decodes under CUDA graphs. What cannot be compiled runs as before, and
     ``fa_fused.report_of(model)`` says why. ``backend`` takes the place of ours, for comparisons.
+    With ``fp8_cache``, a ``generate()`` that is given no cache keeps its keys and values in FP8.
     """
     if not hasattr(model, "generate"):
         raise TypeError(f"{type(model).__name__} has no generate(); use torch.compile on it")
@@ -32,8 +36,19 @@ def compile_generation(model: Model, *, backend: Any = None, **settings: Any) ->
     # A wrapper, such as PEFT's, hands its calls on to the transformers model inside.
     inner = next((x for x in model.modules() if hasattr(type(x), "_prefill")), model)
     originals = [_unwrapped(getattr(inner, name)) for name in _NAMES]
-    vars(inner).update(_Installation(inner, backend, *originals).methods)
+    vars(inner).update(_Installation(inner, backend, fp8_cache, *originals).methods)
     return model
+
+
+def compiled_layers(model: Any) -> list[torch.nn.Module]:
+    """The layers that `compile_generation` runs compiled for ``model``, as it now is."""
+    decoder = model.forward._installation.decoder
+    try:
+        with torch.no_grad():
+            decoder.check_model()
+    except UnsupportedError:
+        return []
+    return list(decoder_layers(model).values())
 
 
 def _unwrapped(method: Any) -> Any:
@@ -42,22 +57,26 @@ def _unwrapped(method: Any) -> Any:
 
 
 class _Installation:
-    def __init__(self, model: Any, backend: Any, forward: Any, generate: Any) -> None:
-        self.model, self._arguments = model, (backend, forward, generate)
-        self._decoder = Decoder(model, forward, backend)
-        ours = Forward(self._decoder)
-        self._generate = Generate(self._decoder, ours, generate)
+    def __init__(
+        self, model: Any, backend: Any, fp8_cache: bool, forward: Any, generate: Any
+    ) -> None:
+        self.model, self._arguments = model, (backend, fp8_cache, forward, generate)
+        self.decoder = Decoder(model, forward, backend, fp8_cache)
+        ours = Forward(self.decoder)
+        self._generate = Generate(self.decoder, ours, generate)
         parts = zip(_NAMES, (ours, self._generate), (forward, generate), strict=True)
         self.methods = {name: _Method(self, name, *functions) for name, *functions in parts}
 
-    def report(self) -> Report:
-        return Report.of(self._decoder.compiler.records(), generation=self._generate.last)
+    def report(self, others: list[GraphRecord]) -> Report:
+        return Report.of(
+            [*others, *self.decoder.compiler.records()], generation=self._generate.last
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Installation:
         """The copy of a model is compiled too, and shares nothing with this one."""
-        backend, *originals = self._arguments
+        backend, fp8_cache, *originals = self._arguments
         model, *originals = copy.deepcopy([self.model, *originals], memo)
-        return memo.get(id(self)) or _Installation(model, backend, *originals)
+        return memo.get(id(self)) or _Installation(model, backend, fp8_cache, *originals)
 
 
 class _Method:
@@ -77,8 +96,9 @@ class _Method:
         """torch.export reads it."""
         return self.__wrapped__.__code__
 
-    def fa_fused_report(self) -> Report:
-        return self._installation.report()
+    def fa_fused_report(self, others: list[GraphRecord]) -> Report:
+        """``others`` are the records of the parts that are compiled on their own."""
+        return self._installation.report(others)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Method:
         return copy.deepcopy(self._installation, memo).methods[self._name]

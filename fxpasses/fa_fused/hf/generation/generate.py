@@ -19,7 +19,6 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from fa_fused.common.report import Generation
-from fa_fused.hf.cache import FP8Cache
 from fa_fused.hf.generation.decode_steps import NO_GPU
 from fa_fused.hf.generation.decoder import STEP_LOCK, Decoder
 from fa_fused.hf.generation.forward import Call, Forward, with_origin
@@ -71,6 +70,8 @@ class Generate:
         rest, model = named.pop("kwargs", {}), named.pop("self")
         config, _ = model._prepare_generation_config(named.get("generation_config"), **rest)
         method = _method_for(model, config, named)
+        caches = rest.get("past_key_values"), rest.get("cache"), config.cache_implementation
+        is_default = all(each is None for each in caches)
         # transformers keeps the streamer and the tokenizer from a custom loop.
         if config.stop_strings is not None and rest.get("tokenizer") is not None:
             at_strings = StopStringCriteria(rest["tokenizer"], config.stop_strings)
@@ -86,24 +87,28 @@ class Generate:
             **model_kwargs: Any,
         ) -> Any:
             parts = input_ids, logits_processor, stopping_criteria, generation_config
-            return self._decode(method, Request(*parts, named.get("streamer")), model_kwargs)
+            request = Request(*parts, named.get("streamer"))
+            return self._decode(method, request, model_kwargs, is_default)
 
         return self._decoder.with_cache_renamed(rest | named | {"custom_generate": decode})
 
-    def _decode(self, method: str, request: Request, model_kwargs: dict[str, Any]) -> Any:
+    def _decode(
+        self, method: str, request: Request, model_kwargs: dict[str, Any], is_default: bool
+    ) -> Any:
+        """``is_default``: the cache is transformers' own choice, and not the user's."""
         decoder, forward = self._decoder, self._forward
         ordinary_loop = functools.partial(
             _ordinary_loop, self._model, method, request, model_kwargs
         )
         try:
-            cache, call = self._borrow(request, model_kwargs)
+            cache, call = self._borrow(request, model_kwargs, is_default)
         except UnsupportedError as error:
             return self._unaided(ordinary_loop, str(error))
         reason = call.why_no_graph or self._why_not_our_loop(method, request, model_kwargs)
         model_kwargs[decoder.cache_name], forward.calls[id(cache)] = cache, call
         decoder.compiler.problem = None
         try:
-            with decoder.warming_up(isinstance(cache.origin, FP8Cache)):
+            with decoder.warming_up(cache.is_fp8):
                 result = ordinary_loop() if reason else self._our_loop(request, call, model_kwargs)
         finally:
             del forward.calls[id(cache)]
@@ -113,9 +118,12 @@ class Generate:
         steps = "eager" if eager else "compiled" if no_graph else "cuda_graph"
         reasons = ", and ".join(dict.fromkeys(filter(None, (reason, eager, no_graph))))
         self.last = Generation("transformers" if reason else "fa_fused", steps, reasons or None)
-        return with_origin(result, cache)
+        # Nobody sees a default cache unless it is returned, so it need not be unpacked.
+        return result if is_default and isinstance(result, Tensor) else with_origin(result, cache)
 
-    def _borrow(self, request: Request, model_kwargs: dict[str, Any]) -> tuple[WorkingCache, Call]:
+    def _borrow(
+        self, request: Request, model_kwargs: dict[str, Any], is_default: bool
+    ) -> tuple[WorkingCache, Call]:
         decoder, (batch, given) = self._decoder, request.prompt.shape
         with STEP_LOCK:
             decoder.check_model()
@@ -123,7 +131,7 @@ class Generate:
             why_no_graph = self._forward.why_no_graph()
         if model_kwargs.get(decoder.cache_name) is None:
             raise UnsupportedError(_NO_CACHE)
-        cache = decoder.borrow(model_kwargs[decoder.cache_name], batch)
+        cache = decoder.borrow(model_kwargs[decoder.cache_name], batch, is_default)
         # The mask spans the cache and the prompt, whether or not the prompt repeats the cache's.
         mask = model_kwargs.get("attention_mask")
         length = getattr(request.config, "_mask_length", cache.length + given)

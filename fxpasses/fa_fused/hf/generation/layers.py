@@ -82,6 +82,11 @@ class LayerCompiler:
         warn_once(f"layers run uncompiled, as {problem}")
         return result
 
+    def skips_any(self, name: str, layer: nn.Module) -> bool:
+        """Whether ``skip_layers`` names the layer, or a part of it."""
+        paths = (path for path, _ in layer.named_modules(prefix=name))
+        return bool(self._skipped_in(name)) and any(map(self.backend.settings().skips, paths))
+
     def _skipped_in(self, name: str) -> tuple[str, ...]:
         if name not in self._skipped and isinstance(self.backend, Backend):
             self._skipped[name] = self.backend.settings().skipped_within(name)

@@ -55,10 +55,18 @@ class WorkingCache(Cache):
     layers: Any
     _is_user_defined = True  # or transformers' loop may run a step past the end
 
-    def __init__(self, origin: Any, layouts: Sequence[KVLayout], batch: int, length: int) -> None:
+    def __init__(
+        self,
+        origin: Any,
+        layouts: Sequence[KVLayout],
+        batch: int,
+        length: int,
+        packs: Sequence[bool],
+    ) -> None:
+        """``packs`` tells which layers of an empty dynamic cache are kept in FP8 meanwhile."""
         origin.layers = origin.layers or [DynamicLayer() for _ in layouts]
-        pairs = zip(origin.layers, layouts, strict=True)
-        super().__init__([LayerBuffers(*pair, batch, length) for pair in pairs])
+        parts = zip(origin.layers, layouts, packs, strict=True)
+        super().__init__([LayerBuffers(*each, batch, length) for each in parts])
         self.origin, self.is_borrowed, self._device = origin, True, layouts[0].k.device
         self._limit = min((x.limit for x in self.layers if x.limit), default=None)
         self._clock: Clock | None = None  # during a step that has earlier keys
@@ -71,6 +79,10 @@ class WorkingCache(Cache):
     def is_in_place(self) -> bool:
         """Whether all buffers are the origin's own tensors, and so outlast this call."""
         return all(layer.limit for layer in self.layers)
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(layer.centre is not None for layer in self.layers)
 
     def expect(self, total: int) -> None:
         """Lets the buffers grow ahead of need, up to the most tokens that the call can come to."""
