@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fa_fused.common.report import FusionError, Generation, LinearSite, QuantSite, Report, Site
 from fa_fused.compile.backend import backend, explain, report_of
 from fa_fused.compile.fusion_pass import FusionPass
+from fa_fused.optimizing.entry import optimize
 from fa_fused.quantize import quantize_fp8
 from fa_fused.sdpa import scaled_dot_product_attention
 from fa_fused.serving.cache import CacheFullError, PagedKVCache
@@ -30,6 +31,7 @@ __all__ = [
     "append_kv",
     "backend",
     "explain",
+    "optimize",
     "paged_attention",
     "quantize_fp8",
     "report_of",

@@ -15,6 +15,7 @@ from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.log import logger, warn_once
 
 NEEDS_GRADIENTS = "the graph needs gradients; run inference under torch.no_grad()"
+LEFT_ATTRIBUTE = "_fa_fused_left"  # of an optimized model: why each of these modules was left
 _QUANT_HEADER = ("quant in", "scheme", "shared by", "backend", "producer", "reason")
 _LINEAR_HEADER = ("FP8 linear", "backend", "fused with", "reason")
 _SITE_HEADER = ("layer", "fused", "backend", "query", "output quant", "mask", "prologue", "reason")
@@ -159,6 +160,8 @@ class Report:
     unmatched: list[Unmatched] = dataclasses.field(default_factory=list)
     linears: list[LinearSite] = dataclasses.field(default_factory=list)
     generation: Generation | None = None  # of the last ``generate()``, in `report_of`
+    # In `report_of`: the modules that `optimize` left as they were, each with the reason.
+    left: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -182,6 +185,7 @@ class Report:
         prologues = [(x.layer, x.prologue_reason) for x in self.sites if x.prologue_reason]
         lines = []
         for header, rows in (
+            (("left as it was", "reason"), [*self.left.items()]),
             (_LINEAR_HEADER, [*map(_linear_row, self.linears)]),
             (_QUANT_HEADER, [*map(_quant_row, self.quants)]),
             (("attention not understood", "reason"), [*map(dataclasses.astuple, self.unmatched)]),

@@ -219,6 +219,11 @@ def uncompiled(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", function)
 
 
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    """Whether ``torch.compile(module)`` made it."""
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
 def compiling_up_to(graphs: int) -> Any:
     """A context in which one function may have that many graphs."""
     return torch._dynamo.config.patch(recompile_limit=graphs)

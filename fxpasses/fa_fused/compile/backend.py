@@ -12,6 +12,7 @@ from torch import fx
 
 from fa_fused.common import config, torch_private
 from fa_fused.common.report import (
+    LEFT_ATTRIBUTE,
     NEEDS_GRADIENTS,
     GraphRecord,
     Report,
@@ -188,13 +189,21 @@ def explain(
 
 def report_of(model: torch.nn.Module) -> Report:
     """What has been compiled for ``model`` and its parts, and how its last ``generate()`` ran."""
-    is_module = isinstance(model, torch.nn.Module)
-    for module in model.modules() if is_module else ():
+    modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
+    optimized = {name: x for name, x in modules.items() if LEFT_ATTRIBUTE in vars(x)}
+    left = {
+        ".".join(filter(None, (prefix, name))): reason
+        for prefix, module in optimized.items()
+        for name, reason in vars(module)[LEFT_ATTRIBUTE].items()
+    }
+    records = regions.records_of(model) if modules else None
+    for module in modules.values():
         for method in map(vars(module).get, ("generate", "forward")):
             if hasattr(method, "fa_fused_report"):
-                return method.fa_fused_report()  # type: ignore[no-any-return, union-attr]
-    if is_module and (records := regions.records_of(model)) is not None:
-        return Report.of(records)
+                report = method.fa_fused_report(records or [])  # type: ignore[union-attr]
+                return dataclasses.replace(report, left=left)  # type: ignore[no-any-return]
+    if records is not None or optimized:
+        return dataclasses.replace(Report.of(records or []), left=left)
     raise ValueError(
         f"compile_generation has not been called on this {type(model).__name__}, and no call of it"
         " has run a graph of this backend; call it first, or for a function use fa_fused.explain"

@@ -1,0 +1,1 @@
+"""`optimize`: from a model as it was loaded to a fast one, in one call."""

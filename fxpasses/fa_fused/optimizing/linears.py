@@ -1,0 +1,119 @@
+"""Decides which linear layers of a model may take FP8 weights."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_CONV1D = "transformers.pytorch_utils.Conv1D"
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+_LAYOUT = {"dtype", "device", "shape", "size"}  # which an FP8 weight tells as the old one did
+_MULTIPLE = 16
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _CONV1D in map(_class_name, type(module).__mro__)
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def quantize_linears(
+    model: nn.Module, regions: Iterable[nn.Module] | None = None
+) -> dict[str, str]:
+    """In place, within the ``regions`` that get compiled. Tells why each other linear is left."""
+    from fa_fused.optimizing.weights import quantize_weight
+
+    compiled = {x for region in ([model] if regions is None else regions) for x in region.modules()}
+    roles = dict(_special_roles(model))
+    owners = collections.Counter(id(x) for m in model.modules() for x in m.parameters(False))
+    left = {}
+    for name, module in model.named_modules():
+        if not is_linear(module):
+            continue
+        if reason := roles.get(module) or _why_unfit(module):
+            left[name] = reason
+        elif owners[id(module.weight)] > 1:
+            left[name] = "its weight is tied to another module's"
+        elif module not in compiled:
+            left[name] = "it is not compiled, and eager FP8 is slower"
+        else:
+            quantize_weight(module)
+    return left
+
+
+def _why_unfit(module: Any) -> str | None:
+    if type(module) is not nn.Linear and _class_name(type(module)) != _CONV1D:
+        return f"it is a {type(module).__name__}, which may behave otherwise"
+    if "forward" in vars(module):
+        return "its forward is wrapped, as under offloading or a device_map"
+    weight = module.weight
+    if type(weight) is not nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, and not a plain parameter"
+    if weight.dtype not in (torch.bfloat16, torch.float16):
+        return f"its weight is {str(weight.dtype).removeprefix('torch.')}"
+    if any(size % _MULTIPLE or not size for size in weight.shape):
+        return f"its sizes are not multiples of {_MULTIPLE}"
+    return None
+
+
+def _special_roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Modules that have to keep their precision, or their plain weight. A later reason wins."""
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        for name in _weights_read_by(parent.__class__) & children.keys():
+            yield children[name], f"{type(parent).__name__} reads its weight directly"
+        # PEFT's, whose weights may be swapped or merged later.
+        for name in getattr(type(parent), "adapter_layer_names", ()):
+            for module in children[name].modules() if name in children else ():
+                yield module, "it is an adapter"
+        kept = [*(getattr(parent, "_keep_in_fp32_modules", None) or ())]
+        kept += getattr(parent, "_keep_in_fp32_modules_strict", None) or ()
+        for name, module in parent.named_modules() if kept else ():
+            if any(re.search(rf"(^|\.){pattern}(\.|$)", name) for pattern in kept):
+                yield module, "the model keeps it in fp32"
+        if hasattr(type(parent), "get_output_embeddings"):
+            yield from _roles_in_transformers(parent)
+
+
+def _roles_in_transformers(model: Any) -> Iterator[tuple[nn.Module, str]]:
+    config = model.config.get_text_config(decoder=True)
+    experts = [getattr(config, name, None) for name in _EXPERT_COUNTS]
+    body = set(model.base_model.modules())
+    for module in model.modules():
+        if module not in body:
+            yield module, "it is part of the output head"
+        elif isinstance(module, nn.Linear) and module.out_features in experts:
+            yield module, "it routes tokens to experts"
+    if (head := model.get_output_embeddings()) is not None:
+        yield head, "it is part of the output head"
+
+
+@functools.cache
+def _weights_read_by(kind: Any) -> set[str]:
+    """Each x whose ``x.weight`` is computed with, by ``forward`` or by a method that it calls.
+
+    An FP8 weight supports few ops other than a linear layer's own.
+    """
+    if kind is nn.TransformerEncoderLayer:  # it reads them only if they are plain tensors
+        return set()
+    found, methods = set(), ["forward"]
+    for method in methods:
+        function = inspect.unwrap(inspect.getattr_static(kind, method))
+        names = [
+            each.argval if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
+            for each in (dis.get_instructions(function) if inspect.isfunction(function) else ())
+        ]
+        triples = zip(names, names[1:], names[2:], strict=False)
+        found |= {x for x, part, use in triples if part == "weight" and use not in _LAYOUT}
+        methods += {x for x in names if x not in methods and hasattr(kind, x)}
+    return found

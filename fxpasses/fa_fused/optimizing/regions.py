@@ -1,0 +1,53 @@
+"""Compiles a model in the way that fits its kind."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fa_fused.compile.backend import Backend
+from fa_fused.optimizing.linears import is_linear
+
+
+def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Module]:
+    """Returns the modules that will run compiled. Nothing is traced until their first call."""
+    has_generate = hasattr(model, "generate")
+    decoder = next((x for x in model.modules() if hasattr(type(x), "_prefill")), None)
+    if has_generate and decoder is not None:
+        from fa_fused.hf.generation.entry import compile_generation, compiled_layers
+
+        compile_generation(model, backend=backend, fp8_cache=fp8_cache)
+        if layers := compiled_layers(decoder):
+            return layers
+        regions = _parts_without_a_cache(decoder)
+    else:
+        # Equal blocks share a graph, so a diffusion model compiles in the time of one or two.
+        names = getattr(model, "_repeated_blocks", None) or ()
+        regions = [x for x in model.modules() if type(x).__name__ in names] or [model]
+    for region in regions:
+        region.compile(backend=backend)
+    return regions
+
+
+def _parts_without_a_cache(model: Any) -> list[nn.Module]:
+    """Of a model whose decoder layers cannot be compiled whole: its encoder and its MLPs."""
+    regions = [model.get_encoder()] if model.config.is_encoder_decoder else []
+    covered = {x for region in regions for x in region.modules()}
+    for module in model.base_model.modules():
+        if module not in covered and _is_feed_forward(module):
+            regions.append(module)
+            covered.update(module.modules())
+    return regions
+
+
+def _is_feed_forward(module: nn.Module) -> bool:
+    """It takes the hidden states, and perhaps a residual."""
+    if sum(map(is_linear, module.children())) < 2:
+        return False
+    parameters = inspect.signature(module.forward).parameters.values()
+    return len(parameters) <= 2 and all(
+        each.kind == each.POSITIONAL_OR_KEYWORD and each.default is each.empty
+        for each in parameters
+    )
