@@ -4,12 +4,15 @@
 
 Flux has one double and two single blocks, at 1024 px. Wan has two blocks, at 480p x 81 frames. Both
 have 512 text tokens and random weights. An error is that of what the blocks add, against eager.
+Two sides compile all blocks as one graph. The third is `fa_fused.optimize` on the bf16 blocks.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import copy
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +26,7 @@ import fa_fused
 import harness
 import llama_8b
 
-Blocks = tuple[nn.Module, Tensor, Callable[[Tensor], Tensor]]  # and their input, and their step
+Blocks = tuple[nn.ModuleList, Tensor, Callable[[Any, Tensor], Tensor]]  # with an input and a step
 KINDS = {
     "matmuls": "nvjet|gemm|cutlass|linear_kernel",
     "attention": "prefill_kernel|sdpa|flash|fmha",
@@ -44,7 +47,7 @@ def flux() -> Blocks:
     text, time = torch.randn(1, 512, 3072).bfloat16(), torch.randn(1, 3072).bfloat16()
     tables = rotary_tables(4608)
 
-    def step(image: Tensor) -> Tensor:
+    def step(blocks: nn.ModuleList, image: Tensor) -> Tensor:
         context = text
         for block in blocks:
             context, image = block(image, context, time, tables)
@@ -61,7 +64,7 @@ def wan() -> Blocks:
     text, time = torch.randn(1, 512, 5120).bfloat16(), torch.randn(1, 6, 5120).bfloat16()
     tables = rotary_tables(1, 32760, 1)
 
-    def step(video: Tensor) -> Tensor:
+    def step(blocks: nn.ModuleList, video: Tensor) -> Tensor:
         for block in blocks:
             video = block(video, text, time, tables)
         return video
@@ -93,11 +96,16 @@ def measure(name: str) -> list[dict[str, Any]]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         blocks, x, step = MODELS[name]()
-    llama_8b.quantize_linears(blocks.eval())
+    blocks._repeated_blocks = [type(block).__name__ for block in blocks]  # as the whole model has
+    optimized = fa_fused.optimize(copy.deepcopy(blocks.eval()), strict=True)
+    llama_8b.quantize_linears(blocks)
     backends = {"stock": "inductor", "fa_fused": fa_fused.backend(strict=True)}
-    compiled = {side: torch.compile(step, backend=each) for side, each in backends.items()}
-    steps = {side: [lambda run=run: run(x)] for side, run in compiled.items()}
-    added = step(x).float() - x
+    steps = {
+        side: [functools.partial(torch.compile(step, backend=each), blocks, x)]
+        for side, each in backends.items()
+    }
+    steps["optimize"] = [functools.partial(step, optimized, x)]
+    added = step(blocks, x).float() - x
     errors = {
         side: harness.checked_error(side, run().float() - x, added, 0.1)
         for side, (run,) in steps.items()
@@ -120,19 +128,19 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("results/diffusion.json"))
     options = parser.parse_args()
     harness.require_gpu()
-    pairs = harness.in_processes(measure, options.models, len(MODELS))
-    harness.save(options.json, [each for pair in pairs for each in pair])
+    by_model = harness.in_processes(measure, options.models, len(MODELS))
+    harness.save(options.json, [each for sides in by_model for each in sides])
     columns = "us", *KINDS, "rest"
     rows = [
         [
             x["model"],
             x["side"],
             *(f"{x[c]:.0f}" for c in columns),
-            f"{pair[0]['us'] / x['us']:.2f}x",
+            f"{sides[0]['us'] / x['us']:.2f}x",
             f"{x['error']:.3f}",
         ]
-        for pair in pairs
-        for x in pair
+        for sides in by_model
+        for x in sides
     ]
     harness.print_table(["blocks", "side", *columns, "speed-up", "error"], rows)
 

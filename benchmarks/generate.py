@@ -5,7 +5,7 @@
     eager         bf16, as transformers runs it
     inductor      bf16 under torch.compile, with a StaticCache and CUDA graphs in decode
     inductor-fp8  the same with torchao's PerRow FP8 linears
-    fa_fused      those linears under compile_generation, with its own cache and with an FP8Cache
+    fa_fused      `fa_fused.optimize` on the bf16 model, alone and with a cache passed in
     vllm          its FP8 linears and FP8 cache, if it is installed
 
 Weights are random, and the output head stays in bf16. Compile caches start empty. Inductor compiles
@@ -33,7 +33,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, StaticCache
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import engines
 import fa_fused
@@ -149,15 +149,16 @@ def transformers_runs(side: str, model: Any, cases: list[Sizes]) -> dict[str, Ru
         cache = StaticCache(model.config, cases[0][1] + most_new)
         cache.early_initialization(cases[0][0], 8, 128, torch.bfloat16, model.device)
         return {side: generator(model, lambda *_: cache.reset() or cache)}
-    fa_fused.hf.compile_generation(model, strict=True)
+    fa_fused.optimize(model, strict=True)
 
     def fp8_cache(_: int, prompt: int) -> Any:
         return fa_fused.hf.FP8Cache(model.config, prompt + most_new)
 
     return {
-        "fa_fused, FP8Cache": generator(model, fp8_cache),
-        "fa_fused, FP8Cache, sampling": generator(model, fp8_cache, **SAMPLED),
         "fa_fused": generator(model, lambda *_: None),
+        "fa_fused, sampling": generator(model, lambda *_: None, **SAMPLED),
+        "fa_fused, FP8Cache": generator(model, fp8_cache),
+        "fa_fused, bf16 cache": generator(model, lambda *_: DynamicCache()),
     }
 
 
@@ -174,8 +175,7 @@ def measure(side: str, options: argparse.Namespace, root: str) -> list[dict[str,
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[name] = folder
     cases = options.cases[:1] if side.startswith("inductor") else options.cases
-    is_fp8 = side not in ("eager", "inductor")
-    model = None if side == "vllm" else build_model(options.layers, is_fp8)
+    model = None if side == "vllm" else build_model(options.layers, side == "inductor-fp8")
     with contextlib.ExitStack() as stack:
         start = time.perf_counter()
         if model is None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
-from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
 import fa_fused
 
@@ -20,11 +19,8 @@ transformer = FluxTransformer2DModel(
 ).to(DEVICE, torch.bfloat16)
 unused = dict.fromkeys(["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
 pipe = FluxPipeline(FlowMatchEulerDiscreteScheduler(), transformer=transformer, **unused)
-if ON_GPU:  # torchao refuses this recipe on a CPU
-    recipe = Float8DynamicActivationFloat8WeightConfig(
-        granularity=PerRow(), set_inductor_config=False
-    )
-    quantize_(transformer, recipe)
+# Without a GPU, plan for an H100 and use plain PyTorch.
+SETTINGS = {"skip_layers": "single_transformer_blocks.3", "target": None if ON_GPU else "sm90"}
 prompt = {
     "prompt_embeds": torch.randn(1, 32, 64).to(DEVICE, torch.bfloat16),
     "pooled_prompt_embeds": torch.randn(1, 768).to(DEVICE, torch.bfloat16),
@@ -38,12 +34,7 @@ def denoise(**options: Any) -> torch.Tensor:
 
 def use(fp8_attention: str) -> None:
     """Each setting compiles once. Going back to one finds its graphs again."""
-    backend = fa_fused.backend(
-        fp8_attention=fp8_attention,
-        skip_layers="single_transformer_blocks.3",
-        target=None if ON_GPU else "sm90",  # without a GPU, plan for an H100 and use plain PyTorch
-    )
-    transformer.compile_repeated_blocks(backend=backend, fullgraph=True)
+    fa_fused.optimize(pipe, fp8_attention=fp8_attention, **SETTINGS)
 
 
 def after_step(_pipe: Any, step: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:

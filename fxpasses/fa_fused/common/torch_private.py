@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -217,6 +218,22 @@ def named_backend(backend: Any) -> Any:
 def uncompiled(function: Any) -> Any:
     """What ``torch.compile`` was given, if it made ``function``."""
     return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def compile_in_place(module: torch.nn.Module, backend: Any) -> None:
+    """``module.compile``, which by itself traces nothing of a class of torch's, as Sequential."""
+    module.compile(backend=backend)
+    if type(module).forward.__module__.startswith("torch.nn."):
+        call = torch.compile(lambda module, *a, **k: module._call_impl(*a, **k), backend=backend)
+        module._compiled_call_impl = functools.partial(call, module)
+
+
+def never_start_tracing_in(function: Any) -> None:
+    """Nor in what it calls. A trace that began outside it may still pass through it."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:

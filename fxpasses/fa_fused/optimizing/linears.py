@@ -34,7 +34,7 @@ def quantize_linears(
     from fa_fused.optimizing.weights import quantize_weight
 
     compiled = {x for region in ([model] if regions is None else regions) for x in region.modules()}
-    roles = dict(_special_roles(model))
+    roles = dict(reversed(list(_special_roles(model))))
     owners = collections.Counter(id(x) for m in model.modules() for x in m.parameters(False))
     left = {}
     for name, module in model.named_modules():
@@ -67,13 +67,14 @@ def _why_unfit(module: Any) -> str | None:
 
 
 def _special_roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Modules that have to keep their precision, or their plain weight. A later reason wins."""
+    """Modules that have to keep their precision, or their plain weight. The first reason wins."""
     for parent in model.modules():
         children = dict(parent.named_children())
-        for name in _weights_read_by(parent.__class__) & children.keys():
-            yield children[name], f"{type(parent).__name__} reads its weight directly"
+        kind: Any = type(parent)
+        for name in _weights_read_by(kind) & children.keys():
+            yield children[name], f"{kind.__name__} reads its weight directly"
         # PEFT's, whose weights may be swapped or merged later.
-        for name in getattr(type(parent), "adapter_layer_names", ()):
+        for name in getattr(kind, "adapter_layer_names", ()):
             for module in children[name].modules() if name in children else ():
                 yield module, "it is an adapter"
         kept = [*(getattr(parent, "_keep_in_fp32_modules", None) or ())]
@@ -81,7 +82,7 @@ def _special_roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         for name, module in parent.named_modules() if kept else ():
             if any(re.search(rf"(^|\.){pattern}(\.|$)", name) for pattern in kept):
                 yield module, "the model keeps it in fp32"
-        if hasattr(type(parent), "get_output_embeddings"):
+        if hasattr(kind, "get_output_embeddings"):
             yield from _roles_in_transformers(parent)
 
 

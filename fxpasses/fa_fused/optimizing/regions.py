@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fa_fused.common.torch_private import compile_in_place
 from fa_fused.compile.backend import Backend
 from fa_fused.optimizing.linears import is_linear
 
@@ -27,7 +28,7 @@ def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Mo
         names = getattr(model, "_repeated_blocks", None) or ()
         regions = [x for x in model.modules() if type(x).__name__ in names] or [model]
     for region in regions:
-        region.compile(backend=backend)
+        compile_in_place(region, backend)
     return regions
 
 

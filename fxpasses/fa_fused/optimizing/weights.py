@@ -11,10 +11,13 @@ from torchao.quantization import Float8MMConfig, Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-from fa_fused.common.torch_private import scaled_mm
+from fa_fused.common.torch_private import never_start_tracing_in, scaled_mm
 
 # torchao finds scales in the model's dtype. Without a floor, a row of zeros would become NaN.
 _LEAST_AMAX = {torch.bfloat16: 2.0**-100, torch.float16: 2.0**-12}
+
+# After a graph break a linear may run eagerly, and Dynamo then fails inside torchao's dispatch.
+never_start_tracing_in(Float8Tensor.__torch_function__)
 
 
 def quantize_weight(layer: Any) -> None:
@@ -41,6 +44,8 @@ def _in_fp8(layer: nn.Module, weight: Tensor) -> Any:
         act_quant_kwargs=QuantizeTensorToFloat8Kwargs(**options),
         **options,
     )
+    if rows.scale.numel() == 1:  # or torchao takes a weight of 128 x 128 for one scaled by blocks
+        rows.block_size = [-1, -1]
     return rows.t() if is_transposed else rows
 
 
