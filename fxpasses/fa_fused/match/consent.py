@@ -6,10 +6,19 @@ from torch import fx
 
 from fa_fused.common import torch_private
 from fa_fused.graph import fusability
-from fa_fused.graph.nodes import is_float_cast, is_fp8_cast, is_tensor, maker_of, source
+from fa_fused.graph.nodes import (
+    is_float_cast,
+    is_fp8_cast,
+    is_tensor,
+    maker_of,
+    op_name,
+    source,
+    value,
+)
 from fa_fused.graph.vocabulary import known_op
 from fa_kernels.attention.op import ATTENTION_WITH_LSE
 from fa_kernels.attention.sdpa_op import SDPA
+from fa_kernels.quant.scheme import FP8_DTYPES
 
 _SCALINGS = ("mul", "div", "clamp", "clamp_min", "clamp_max")
 _MERGES = ("add", "sub", "slice_scatter", "copy")
@@ -32,6 +41,20 @@ def ends_in_fp8(tensor: fx.Node, is_partial: bool = False) -> bool:
             elif not _finds_amax(user):
                 return False
     return is_quantized
+
+
+def foreign_quant(tensor: fx.Node) -> str | None:
+    """The name of another library's op that makes FP8 of ``tensor``, as mslk's does for torchao."""
+    reached = [tensor]
+    for node in reached:  # it grows
+        for user in node.users:
+            if fusability.is_free(user) or op_name(user) == "clone":
+                reached.append(user)
+            elif getattr(user.target, "namespace", "aten") not in ("aten", "prims", "fa_fused"):
+                results = value(user) if isinstance(value(user), tuple | list) else [value(user)]
+                if any(getattr(x, "dtype", None) in FP8_DTYPES for x in results):
+                    return str(user.target).removesuffix(".default")
+    return None
 
 
 def _passes_on(user: fx.Node, node: fx.Node) -> bool:

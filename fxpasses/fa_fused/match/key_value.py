@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
@@ -15,6 +16,7 @@ from fa_fused.graph.nodes import (
     aten,
     dtype,
     is_float_cast,
+    is_fp8_cast,
     is_tensor,
     is_view,
     keeps_order,
@@ -23,6 +25,7 @@ from fa_fused.graph.nodes import (
     value,
 )
 from fa_fused.graph.vocabulary import known_op
+from fa_fused.match.scale_formula import clamp_bounds
 from fa_kernels.kv_cache.op import UNPACK
 from fa_kernels.quant.scheme import FP8_DTYPES
 
@@ -93,6 +96,36 @@ def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:
             if sizes[2:] == (1, 1):
                 return Fp8Cache(codes, builder.reshape(scale, sizes[:2]))
     return None
+
+
+class StaticQuant(NamedTuple):
+    x: fx.Node
+    scale: fx.Node  # one, or one for each head
+
+
+def static_quant(builder: Builder, codes: fx.Node) -> StaticQuant | None:
+    """Matches ``(x.float() / scale).clamp(-448, 448).to(fp8)``, where only ``codes`` is used."""
+    if not is_fp8_cast(codes):
+        return None
+    limit, low, high = torch.finfo(dtype(codes)).max, -math.inf, math.inf
+    node = source(codes)
+    while len(node.users) == 1 and known_op(node) in ("clamp", "clamp_min", "clamp_max"):
+        bounds = clamp_bounds(node, source(node))
+        if bounds is None or bounds[0] > -limit or bounds[1] < limit:
+            return None
+        node, low, high = source(node), max(low, bounds[0]), min(high, bounds[1])
+    is_division = known_op(node) == "div" and dtype(node) == torch.float32
+    if not is_division or len(node.users) != 1 or (low, high) != (-limit, limit):
+        return None
+    x, scale = cast(tuple[fx.Node, fx.Node], node.args)
+    if not (is_tensor(x) and is_tensor(scale)) or shape(x) != shape(codes):
+        return None
+    batch, heads, *rest = ((layouts.ONE,) * 4 + shape(scale))[-4:]
+    is_alike = value(scale).device == value(x).device and dtype(scale).is_floating_point
+    if (batch, *rest) != (1, 1, 1) or not is_alike:
+        return None
+    is_widened = is_float_cast(x) and dtype(x) == torch.float32 and len(x.users) == 1
+    return StaticQuant(source(x) if is_widened else x, builder.reshape(scale, [heads]))
 
 
 def are_alike(k: Fp8Cache, v: Fp8Cache) -> bool:

@@ -30,7 +30,7 @@ from fa_fused.graph.nodes import (
     value,
 )
 from fa_fused.graph.vocabulary import known_op
-from fa_fused.match.scale_formula import Formula, clamp_bounds
+from fa_fused.match.scale_formula import Formula, clamp_bounds, replaces_zero
 from fa_kernels.quant.scheme import QuantScheme
 
 
@@ -274,6 +274,8 @@ def _first_holders(
         yield node, tree[node]
         return
     for user in node.users:
+        if user.users and all(x in tree and replaces_zero(x, node) for x in user.users):
+            continue  # the test for zero
         if user not in tree:
             raise Unfusable("the amax has another use than the scale")
         yield from _first_holders(user, tree, formula)

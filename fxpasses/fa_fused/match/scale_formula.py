@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -51,6 +52,8 @@ class Formula:
             return self
         if not (known_op(node) or is_float_cast(node)) or not dtype(node).is_floating_point:
             return None
+        if replaces_zero(node, operand):
+            return self
         if bounds := clamp_bounds(node, operand):
             return self._clamped(*bounds)
         result = self if is_float_cast(node) else self._arithmetic(node, operand)
@@ -77,6 +80,22 @@ class Formula:
             return None
         low = self.low + number if self.low else 0.0
         return Formula(self.divisor, self.offset + number, low, self.high + number)
+
+
+def replaces_zero(node: fx.Node, operand: fx.Node) -> bool:
+    """Whether ``node`` is ``where(operand > 0, operand, number)``, in any order.
+
+    The codes of zeros are zeros under any scale, so our own floor may take the number's place.
+    """
+    if known_op(node) != "where":
+        return False
+    test, kept, other = cast(tuple[fx.Node, Any, Any], node.args)
+    name = known_op(test)
+    if name not in ("gt", "ne", "eq") or test.args[0] is not operand or constant(test.args[1]) != 0:
+        return False
+    if name == "eq":
+        kept, other = other, kept
+    return kept is operand and 0 < (constant(other) or 0) < math.inf
 
 
 def clamp_bounds(node: fx.Node, operand: fx.Node) -> tuple[float, float] | None:

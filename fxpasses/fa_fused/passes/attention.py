@@ -14,7 +14,7 @@ from fa_fused.graph.builder import Builder
 from fa_fused.graph.markers import MARKER
 from fa_fused.graph.nodes import NoMatch, source, value
 from fa_fused.match.attention import attention_nodes
-from fa_fused.match.consent import ends_in_fp8
+from fa_fused.match.consent import ends_in_fp8, foreign_quant
 from fa_fused.match.mask import MaskProver
 from fa_fused.match.quant import Quant, Unfusable, match_quant
 from fa_fused.match.quant_results import quant_results, static_scale
@@ -30,6 +30,10 @@ from fa_kernels.attention.sdpa_op import SDPA
 from fa_kernels.attention.selection import Route
 
 LEAVES_GRAPH = "no FP8 quant follows in this graph"
+_FOREIGN_QUANT = (
+    "its quant is {}, an op that we cannot fuse;"
+    " with torchao and mslk, quantize with kernel_preference=KernelPreference.TORCH"
+)
 _DENSE_KINDS: dict[object, type[DenseCandidate]] = {
     SDPA: OwnSdpaCandidate,
     torch_private.FLEX: FlexCandidate,
@@ -123,6 +127,8 @@ class _Fuser:
             return None, True, ("its quant follows a split, a concat or a gate, and runs apart",)
         if quant is None and site.has_partial_output and ends_in_fp8(site.out, is_partial=True):
             return None, True, ("its quant follows a merge with other attention, and runs apart",)
+        if quant is None and (op := foreign_quant(site.out)):
+            return None, False, (_FOREIGN_QUANT.format(op),)
         if quant is None:
             is_returned = fusability.is_returned(site.out)
             return None, False, (LEAVES_GRAPH if is_returned else "no FP8 quant follows",)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fa_fused.common import torch_private
+from fa_fused.common.checks import MODEL_DTYPES
 from fa_fused.common.config import Settings
 from fa_fused.common.report import Site
 from fa_fused.graph import fusability
@@ -29,6 +30,7 @@ from fa_fused.graph.nodes import (
     value,
 )
 from fa_fused.graph.vocabulary import known_op
+from fa_fused.match.key_value import static_quant
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
 from fa_fused.match.streams import real_tables
@@ -90,7 +92,10 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
     is_dense = attention.target in (ATTENTION, ATTENTION_WITH_LSE)
     axes = _DENSE_AXES if is_dense else _PAGED_AXES
     q, k, v = cast(list[fx.Node], attention.args[:3])
-    store = (_fp8_cache_store(k) or _dense_store(k, v)) if is_dense else _paged_store(builder, k)
+    if is_dense:
+        store = _fp8_cache_store(k) or _dense_store(builder, k, v)
+    else:
+        store = _paged_store(builder, k)
     new_k = store.k if store else k
     queries, keys = _rotated(builder, q, axes), _rotated(builder, new_k, axes)
     if not queries or not keys or not _are_alike(queries, keys):
@@ -186,7 +191,7 @@ def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
     return _Rotated(rotation, arranged(builder, x, x_axes, len(shape(x))), cos, sin, weight)
 
 
-def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
+def _dense_store(builder: Builder, k: fx.Node, v: fx.Node) -> _Store | None:
     """``cache[:, :, positions] = new``, as transformers' StaticCache does."""
     writes = [k, v]
     if any(write.target is not aten.index_put.default for write in writes):
@@ -209,9 +214,18 @@ def _dense_store(k: fx.Node, v: fx.Node) -> _Store | None:
     if torch_private.share_memory(*map(value, caches)):
         return None
     start = _start_of_run(positions)
-    stored = {"v": values["values"], "k_scale": None, "v_scale": None, "slots": start or positions}
+    (new_k, k_scale), (new_v, v_scale) = _before_quants(builder, keys["values"], values["values"])
+    stored = {"v": new_v, "k_scale": k_scale, "v_scale": v_scale, "slots": start or positions}
     stored |= {"_k_cache_base_index": 0, "_v_cache_base_index": 1, "_all_bases": caches}
-    return _Store(keys["values"], stored | {"place": "run" if start else "position"}, {k: 1, v: 2})
+    return _Store(new_k, stored | {"place": "run" if start else "position"}, {k: 1, v: 2})
+
+
+def _before_quants(builder: Builder, *new: fx.Node) -> list[tuple[fx.Node, fx.Node | None]]:
+    """K and V with their static scales, if only the cache takes their codes."""
+    quants = [static_quant(builder, x) if len(x.users) == 1 else None for x in new]
+    found = [quant for quant in quants if quant and dtype(quant.x) in MODEL_DTYPES]
+    is_pair = len(found) == 2 and dtype(found[0].x) == dtype(found[1].x)
+    return [*found] if is_pair else [(x, None) for x in new]
 
 
 def _is_writable(cache: fx.Node) -> bool:

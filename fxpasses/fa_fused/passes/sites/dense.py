@@ -15,7 +15,7 @@ from torch import fx
 from fa_fused.common import torch_private
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder, is_heads_first
-from fa_fused.graph.nodes import NoMatch, aten, dtype, known_size, shape, value
+from fa_fused.graph.nodes import NoMatch, aten, dtype, is_fp8_cast, known_size, shape, value
 from fa_fused.match.attention import check_attention, read_attention, remove_marker
 from fa_fused.match.key_value import are_alike, fp8_cache, without_repeats
 from fa_fused.match.mask import MaskProver
@@ -70,7 +70,7 @@ class DenseCandidate(Candidate):
 
         self._mask = mask = self._mask_inputs(builder, (batch, heads, q_len, kv_len))
         self.mask = str(mask)
-        return AttentionSpec(
+        spec = AttentionSpec(
             target=target,
             dtype=model_dtype,
             query_dtype=model_dtype,
@@ -87,6 +87,10 @@ class DenseCandidate(Candidate):
             softcap=attention.softcap,
             has_sinks=attention.sinks is not None,
         )
+        # Keys that are only rounded through FP8 lie in no cache, so prefill loses nothing.
+        if self._caches and not spec.is_decode and all(is_fp8_cast(x.codes) for x in self._caches):
+            return dataclasses.replace(spec, kv=KV("dense", model_dtype, spec.kv.length))
+        return spec
 
     def _operands(self, builder: Builder) -> tuple[fx.Node, ...]:
         """Q, K and V as ``[batch, heads, tokens, dim]``."""
