@@ -6,6 +6,7 @@ a sliding window, whose buffers move their keys to the front when they are full,
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from transformers.cache_utils import (
 )
 
 from fa_fused.hf.cache import FP8Layer, FP8WindowLayer, pack, unpacked
+from fa_fused.hf.kv_scales import ScaledAttention
+from fa_fused.scaled_linear import E4M3, from_codes
 from fa_kernels.common.layout import ceil_div
 from fa_kernels.kv_cache.spec import CACHE_CENTRES
 
@@ -30,6 +33,7 @@ class KVLayout(NamedTuple):
     k: Tensor  # [1, heads, 0, head size]
     v: Tensor
     window: int | None
+    scaled: ScaledAttention | None = None  # if the checkpoint has scales for this cache
 
 
 def rounded_up(tokens: int) -> int:
@@ -50,7 +54,10 @@ class LayerBuffers:
         is_static = isinstance(origin, StaticLayer)
         self.centre: Tensor | None = getattr(origin, "centre", None)
         self.tensors = self._tensors_of_origin() if length or is_static else empty
-        if packs:
+        self.holds_codes = packs and layout.scaled is not None
+        if self.holds_codes:
+            self.tensors = [x.to(E4M3) for x in empty]
+        elif packs:
             _, heads, _, dim = layout.k.shape
             centre = layout.k.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
             scales = [x[..., :1].bfloat16() for x in empty]
@@ -116,17 +123,33 @@ class LayerBuffers:
             self.offset, k, v = self.length, k[:, :, -self._window :], v[:, :, -self._window :]
         self.make_room(k.shape[2])
         places = self._up_to(self.used + k.shape[2], k.shape[2])
-        if self.centre is None:
+        if self.holds_codes:  # the layer has rounded them, so this is exact and stays in range
+            for place, x, scale in zip(places, (k, v), self._static_scales(), strict=True):
+                place.copy_(x / scale)
+        elif self.centre is None:
             places[0].copy_(k)
             places[1].copy_(v)
         else:
             pack(k, v, places, self.centre, is_first)
         self.length += k.shape[2]
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.holds_codes or self.centre is not None
+
+    def _static_scales(self) -> tuple[Tensor, Tensor]:
+        assert self.layout.scaled is not None
+        return self.layout.scaled.k_scale, self.layout.scaled.v_scale
+
+    def _in_model_dtype(self, stores: list[Tensor]) -> Sequence[Tensor]:
+        dtype = self.layout.k.dtype
+        if self.holds_codes:
+            return [from_codes(*x, dtype) for x in zip(stores, self._static_scales(), strict=True)]
+        return stores if self.centre is None else unpacked(stores, self.centre, dtype)
+
     def unpacked_with_room(self, tokens: int) -> list[Tensor]:
         """The live part of an FP8 cache in the model dtype, and zeros for ``tokens`` more."""
-        assert self.centre is not None
-        live = unpacked(self._up_to(self.used), self.centre, self.layout.k.dtype)
+        live = self._in_model_dtype(self._up_to(self.used))
         return [torch.nn.functional.pad(x, (0, 0, 0, tokens)) for x in live]
 
     def get_seq_length(self) -> int:
@@ -142,12 +165,7 @@ class LayerBuffers:
         origin = self._origin
         if not isinstance(origin, StaticLayer):
             count = self._window and self._window - 1
-            live = self._up_to(self.used, count)
-            origin.keys, origin.values = (
-                unpacked(live, self.centre, self.layout.k.dtype)
-                if self.centre is not None
-                else live
-            )
+            origin.keys, origin.values = self._in_model_dtype(self._up_to(self.used, count))
             if origin.is_sliding:
                 origin.cumulative_length = self.length
             return

@@ -16,6 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from fa_fused.common import torch_private
 from fa_fused.hf.cache import FP8Cache
+from fa_fused.hf.generation.buffers import KVLayout
 from fa_fused.hf.generation.fingerprint import autocast_dtype
 from fa_fused.hf.generation.layers import Arguments, LayerCompiler, run_layer
 from fa_fused.hf.generation.masks import (
@@ -33,6 +34,7 @@ from fa_fused.hf.generation.probe import (
 )
 from fa_fused.hf.generation.views import EmptyView
 from fa_fused.hf.generation.working_cache import Clock, WorkingCache, length_of, why_not_borrowed
+from fa_fused.scaled_linear import has_fp8
 
 # Held for a step: it swaps things that threads share, and a capture takes over the GPU's RNG.
 STEP_LOCK = threading.RLock()
@@ -127,9 +129,16 @@ class Decoder:
             raise UnsupportedError(reason)
         if (length := length_of(cache)) is None:
             raise UnsupportedError("the cache's layers differ in length")
-        may_pack = is_default and self._fp8_cache and not length and type(cache) is DynamicCache
-        packs = [may_pack and not self.compiler.skips_any(*layer) for layer in self._layers]
+        may_pack = is_default and not length and type(cache) is DynamicCache
+        packs = [
+            may_pack and self._takes_fp8(layout) and not self.compiler.skips_any(*layer)
+            for layer, layout in zip(self._layers, layouts, strict=True)
+        ]
         return WorkingCache(cache, layouts, batch, length, packs)
+
+    def _takes_fp8(self, layout: KVLayout) -> bool:
+        """A checkpoint with scales for its cache rounds K and V anyway, so codes lose nothing."""
+        return self._fp8_cache if layout.scaled is None else has_fp8(layout.k.device)
 
     def step(
         self,
@@ -199,18 +208,20 @@ class Decoder:
         return (hidden, *[None] * (count - 1)) if count else hidden
 
     @contextlib.contextmanager
-    def warming_up(self, is_fp8: bool) -> Iterator[None]:
+    def warming_up(self, like: WorkingCache) -> Iterator[None]:
         """Around a ``generate()``. The first with a kind of cache compiles for all sizes."""
-        kind = is_fp8, torch.is_inference_mode_enabled()
+        kind = like.is_fp8, like.holds_codes, torch.is_inference_mode_enabled()
         if kind in self._warmed:
             yield
             return
         # After the dry runs, the prompt and the first decode step build their kernels.
         with tqdm(desc="fa_fused compiles", total=len(_WARM_UP_SIZES) + 2) as self._progress:
             for batch, tokens in _WARM_UP_SIZES:
-                cache = FP8Cache(self.config, 256) if is_fp8 and tokens == 1 else None
+                is_packed = like.is_fp8 and not like.holds_codes and tokens == 1
+                origin = FP8Cache(self.config, 256) if is_packed else None
+                cache = self.borrow(origin, batch, is_default=like.holds_codes)
                 ids = torch.ones(batch, tokens, dtype=torch.int64, device=self.model.device)
-                inputs = self.step_inputs(ids, ids, None, self.borrow(cache, batch))
+                inputs = self.step_inputs(ids, ids, None, cache)
                 with STEP_LOCK, torch_private.without_hooks(self.model.modules()):
                     self.step(inputs, is_dry=True)
             self._warmed.add(kind)

@@ -108,7 +108,7 @@ class Generate:
         model_kwargs[decoder.cache_name], forward.calls[id(cache)] = cache, call
         decoder.compiler.problem = None
         try:
-            with decoder.warming_up(cache.is_fp8):
+            with decoder.warming_up(cache):
                 result = ordinary_loop() if reason else self._our_loop(request, call, model_kwargs)
         finally:
             del forward.calls[id(cache)]

@@ -18,6 +18,7 @@ from fa_fused.common.report import first_line
 from fa_fused.hf.generation.buffers import DYNAMIC_LAYERS, KVLayout
 from fa_fused.hf.generation.masks import MaskRecipe, deferring_masks, padding_of, recipe_in
 from fa_fused.hf.generation.views import Place
+from fa_fused.hf.kv_scales import ScaledAttention
 
 _TOKENS, _SPARE_SLOTS = 8, 24
 
@@ -122,7 +123,11 @@ def probe(
             if not _agree(args[0], roomy, results[-1]):
                 raise UnsupportedError("its layers depend on the size of the cache")
         k, v = (x.new_empty(1, x.shape[1], 0, x.shape[3]) for x in recorder.updates[0][1:])
-        layouts.append(KVLayout(k, v, getattr(cache.layers[index], "sliding_window", None)))
+        window = getattr(cache.layers[index], "sliding_window", None)
+        scaled = [x for x in layer.modules() if isinstance(x, ScaledAttention)]
+        if len(scaled) > 1:
+            raise UnsupportedError("its layers have several attentions with scales for a cache")
+        layouts.append(KVLayout(k, v, window, *scaled))
         return results[-1]
 
     tokens = torch.arange(_TOKENS, device=model.device)[None]

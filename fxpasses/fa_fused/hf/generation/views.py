@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fa_fused.hf.cache import unpacked
+from fa_fused.hf.kv_scales import CodeStore
 from fa_kernels.kv_cache.op import PACK_INTO
 
 
@@ -53,6 +54,17 @@ class BufferView:
             return keys.index_copy_(2, slots, k), values.index_copy_(2, slots, v)
         PACK_INTO(k, v, *self.buffers, self.centre, self.place.slot)
         return unpacked(self.buffers, self.centre, k.dtype)
+
+
+class CodeView(BufferView, CodeStore):
+    """Its buffers hold FP8 codes, whose static scales the layer's attention applies."""
+
+    def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.buffers
+        where = [None, None, torch.arange(k.shape[2], device=k.device) + self.place.slot]
+        # index_copy_ takes no FP8, and an assignment would drop a batch of 1 from the shape.
+        put = torch.ops.aten.index_put_.default
+        return put(keys, where, k), put(values, where, v)
 
 
 View = EmptyView | BufferView

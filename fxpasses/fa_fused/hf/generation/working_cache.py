@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticCa
 
 from fa_fused.hf.cache import FP8Cache
 from fa_fused.hf.generation.buffers import KNOWN_LAYERS, KVLayout, LayerBuffers
-from fa_fused.hf.generation.views import BufferView, EmptyView, Place, View
+from fa_fused.hf.generation.views import BufferView, CodeView, EmptyView, Place, View
 
 
 class Clock(NamedTuple):
@@ -82,7 +82,13 @@ class WorkingCache(Cache):
 
     @property
     def is_fp8(self) -> bool:
+        """Whether a layer has the format of an `FP8Cache`."""
         return any(layer.centre is not None for layer in self.layers)
+
+    @property
+    def holds_codes(self) -> bool:
+        """Whether a layer is in FP8 under a checkpoint's static scales."""
+        return any(layer.holds_codes for layer in self.layers)
 
     def expect(self, total: int) -> None:
         """Lets the buffers grow ahead of need, up to the most tokens that the call can come to."""
@@ -136,10 +142,10 @@ class WorkingCache(Cache):
         place = Place(slot, offset, window if layer.drops_keys else None)
         if self._unpacks(layer):
             return BufferView(layer.unpacked_with_room(self._tokens), None, place)
-        return BufferView(layer.tensors, layer.centre, place)
+        return (CodeView if layer.holds_codes else BufferView)(layer.tensors, layer.centre, place)
 
     def _unpacks(self, layer: LayerBuffers) -> bool:
-        return layer.centre is not None and self._tokens > 1
+        return layer.is_fp8 and self._tokens > 1
 
     def commit(self, index: int, view: View) -> None:
         """After the layer has run on ``view``."""
