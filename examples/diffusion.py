@@ -43,8 +43,9 @@ def after_step(_pipe: Any, step: int, _timestep: Any, tensors: dict[str, Any]) -
     return tensors
 
 
-eager = denoise()
 use("never")
+with torch.compiler.set_stance("force_eager"):  # the same FP8 linears, uncompiled
+    eager = denoise()
 ours = denoise(callback_on_step_end=after_step)
 print(fa_fused.report_of(transformer))
 print(f"\nrelative error against eager: {(ours - eager).norm() / eager.norm():.4f}")

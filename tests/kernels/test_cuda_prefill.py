@@ -97,9 +97,18 @@ def test_a_non_finite_input_shows_in_its_own_head_only(operand, poison, query_dt
     assert out.isfinite().flatten(2).all(2)[0].tolist() == [True, False] + [True] * 198
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_non_finite_query_spares_its_neighbours(dim):
+    q, k, v = random_qkv(1, 2, 2, 300, dim=dim)
+    q[0, 0, 10, 3], q[0, 0, 201, 3] = math.nan, math.inf
+    out = routes.run("cuda", q, k, v, causal=True, query_dtype=E4M3).out
+    assert (~out[0, 0].isfinite().all(1)).nonzero().flatten().tolist() == [10, 201]
+
+
+@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_non_finite_key_spares_the_queries_before_it(poison):
-    q, k, v = random_qkv(1, 2, 2, 300, dim=128)
+def test_a_non_finite_key_spares_the_queries_before_it(poison, dim):
+    q, k, v = random_qkv(1, 2, 2, 300, dim=dim)
     k[0, 0, 201, 3] = poison
     out = routes.run("cuda", q, k, v, causal=True, query_dtype=E4M3).out
     assert out[0, 0].isfinite().all(1).tolist() == [True] * 201 + [False] * 99

@@ -230,7 +230,7 @@ struct IntegerScores {
   FullScores masked;  // its logits also hold the bits of the sums
   bool is_masked;
   int top[2] = {};
-  float slope[2] = {};
+  float slope[2] = {}, top_code[2] = {};
 
   INLINE int sum(int i) const { return __float_as_int(masked.logits[i]); }
 
@@ -267,8 +267,7 @@ struct IntegerScores {
     }
   }
 
-  // A whole tile that does not matter is left at its anchor, where it still does not.
-  INLINE void set_anchors(const float (&anchor)[2], const float (&)[2]) {
+  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
     if (is_masked) {
       top[0] = top[1] = 0;
       UNROLL
@@ -278,13 +277,16 @@ struct IntegerScores {
       }
     }
     UNROLL
-    for (int r = 0; r < 2; r++) slope[r] = -8 * (is_masked ? 0x1p-23f : masked.factor[r]);
+    for (int r = 0; r < 2; r++) {
+      slope[r] = -8 * (is_masked ? 0x1p-23f : masked.factor[r]);
+      top_code[r] = is_masked || highest[r] >= anchor[r] ? TOP_CODE * 0x1p-149f : 0.0f;
+    }
   }
 
   INLINE u32 weights(int i) const {
     const auto code = [&](int j) {
       const float distance = __int_as_float(top[i % 2] - sum(i / 2 * 8 + i % 2 * 2 + j));
-      return __float_as_int(fmaf(distance, slope[i % 2], TOP_CODE * 0x1p-149f));
+      return __float_as_int(fmaf(distance, slope[i % 2], top_code[i % 2]));
     };
     u32 word;
     asm("cvt.pack.sat.u8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"

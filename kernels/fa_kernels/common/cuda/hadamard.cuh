@@ -44,7 +44,13 @@ template <class T> INLINE void rotate(const Part& part, float (&x)[16]) {
   UNROLL
   for (int i = 0; i < 4; i++) {
     float y[4] = {};
-    warp_mma<T>(y, matrix, part.halves[0].at[i], part.halves[1].at[i]);
+    warp_mma<T>(y, matrix, part.halves[0].at[i], PADDED == 64 ? 0 : part.halves[1].at[i]);
+    if constexpr (PADDED == 64) {  // apart, as the matrix's zeros would not stop the other's NaN
+      float second[4] = {};
+      warp_mma<T>(second, matrix, 0, part.halves[1].at[i]);
+      UNROLL
+      for (int j = 0; j < 4; j++) y[j] = g < 4 ? y[j] : second[j];
+    }
     x[2 * i] = y[0], x[2 * i + 8] = y[1], x[2 * i + 1] = y[2], x[2 * i + 9] = y[3];
   }
   UNROLL
