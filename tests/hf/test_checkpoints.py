@@ -127,7 +127,8 @@ def test_casts_moves_and_copies_keep_codes_and_scales(tmp_path, tokens):
         return {k: x for k, x in model.state_dict().items() if "proj" in k or "scale" in k}
 
     for dtype in (torch.bfloat16, torch.float16):
-        cast = copy.deepcopy(model).to(DEVICE, dtype)
+        cast = copy.deepcopy(model).to(DEVICE)
+        cast = cast.half() if dtype == torch.float16 else cast.to(dtype)
         assert_same_tensors(quantized(cast), quantized(model))
         result = logits(cast, tokens)
         assert result.dtype == dtype

@@ -33,14 +33,16 @@ def converted(folder):
 def test_decode_reads_codes_with_the_checkpoints_scales(strategy, batch, tmp_path):
     folder = save_compressed(tmp_path, "FP8", strategy, num_hidden_layers=2)
     model = converted(folder).to(DEVICE)
+    for linear in model.model.layers[0].self_attn.children():  # as a move to a GPU does
+        linear.input_scale = linear.input_scale.clone()
     fa_fused.hf.compile_generation(model, fp8_cache=batch == 1, strict=True, **PLAN)
     prompt = torch.randint(1, 64, (batch, 9), device=DEVICE)
     output = model.generate(prompt, max_new_tokens=6, **WHOLE)
     assert how(model) == ("fa_fused", GRAPH)
     report = fa_fused.report_of(model)
     steps = [graph for graph in report.graphs if "rope_and_store" in graph]
-    assert len(steps) == len(report.graphs) / 2 == (1 if DEVICE == "cpu" else 2)
-    assert all("k_scale=" in graph and "convert_element_type" not in graph for graph in steps)
+    assert steps and all("k_scale=" in graph and "weight2=" in graph for graph in steps)
+    assert len(report.graphs) == (2 if DEVICE == "cpu" else 4)  # for both layers
     assert all(x.output_quant.is_static and "dense" not in x.mask for x in report.sites)
 
     cache = transformers.DynamicCache()

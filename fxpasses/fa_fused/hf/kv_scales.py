@@ -55,7 +55,7 @@ def round_keys_and_values(attention: Any) -> None:
 
     A hook could do this too, but would have to be compiled for each layer.
     """
-    attention.__class__ = _scaled_class(type(attention))
+    attention.__class__ = _scaled_class(attention.__class__)
 
 
 def round_queries(attention: Any) -> None:

@@ -25,7 +25,7 @@ from fa_fused.hf.checkpoints.detection import (
 )
 from fa_fused.hf.checkpoints.linears import check_weight_is_unread, converted_linear, read_linear
 from fa_fused.hf.checkpoints.plain import NotConvertedError
-from fa_fused.hf.checkpoints.stored import share_input_scales
+from fa_fused.hf.checkpoints.stored import allow_casts, share_input_scales
 
 _MSLK = (
     "torchao gives it to mslk, whose ops we cannot fuse;"
@@ -74,6 +74,8 @@ def convert_checkpoint(model: nn.Module) -> Conversion:
         convert_attention(module)
     if count or attention:
         end_decompression(model)
+    if count and not left:
+        allow_casts(model)
     share_input_scales(model)
     return Conversion(count, left)
 

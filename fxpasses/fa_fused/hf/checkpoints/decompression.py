@@ -1,5 +1,7 @@
 """Deals with what compressed-tensors does at a model's first call, ahead of it or after it."""
 
+# mypy: disable-error-code="import-untyped"
+
 from __future__ import annotations
 
 from typing import Any

@@ -34,10 +34,10 @@ def is_quantized(module: nn.Module) -> bool:
     if hasattr(module, "quantization_scheme") or hasattr(module, "weight_quantizer"):
         return True
     own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
-    return any(
-        name.endswith(_SCALES) or type(x).__module__.startswith(_TENSOR_LIBRARIES)
-        for name, x in own
-    )
+    if any(type(x).__module__.startswith(_TENSOR_LIBRARIES) for _, x in own):
+        return True
+    has_codes = any(x.dtype.itemsize == 1 or not x.is_floating_point() for _, x in own)
+    return has_codes and any(name.endswith(_SCALES) for name, _ in own)
 
 
 def is_torchao(module: nn.Module) -> bool:

@@ -96,7 +96,7 @@ def converted_linear(module: Any, is_decompressed: bool) -> CheckpointLinear:
 
 def check_weight_is_unread(parent: Any, name: str) -> None:
     """compressed-tensors shows a model's code 16-bit weights, where ours would show it codes."""
-    if name in _weights_read_by(type(parent)):
+    if name in _weights_read_by(parent.__class__):
         raise NotConvertedError(f"{type(parent).__name__} reads its weight")
 
 

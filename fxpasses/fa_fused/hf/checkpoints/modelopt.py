@@ -14,7 +14,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fa_fused.hf.checkpoints.stored import CheckpointLinear, Stored, keep_format, share_input_scales
+from fa_fused.hf.checkpoints.stored import (
+    CheckpointLinear,
+    Stored,
+    allow_casts,
+    keep_format,
+    share_input_scales,
+)
 from fa_fused.hf.kv_scales import ScaledAttention, cache_argument, round_keys_and_values
 from fa_fused.scaled_linear import E4M3
 
@@ -66,20 +72,12 @@ class _Quantizer(HfQuantizer):
     ) -> None:
         config, tensors = self.quantization_config, _tensors_in(checkpoint_files or [], model)
         granularity = _GRANULARITIES.get(config.published["quant_algo"])
-        is_calibrated = any(name.endswith(".k_scale") for name in tensors)
         for name, module in list(model.named_modules()):
             weight = tensors.get(f"{name}.weight")
             if type(module) is nn.Linear and weight and weight.dtype == E4M3 and granularity:
                 model.set_submodule(name, _empty_linear(module, name, granularity, tensors))
-            elif config.has_fp8_cache and _is_cached_attention(module):
-                if f"{name}.k_scale" in tensors or not is_calibrated:  # or else it was excluded
-                    _add_cache_scales(module, name, tensors)
-        if config.has_fp8_cache and not any(
-            isinstance(x, ScaledAttention) for x in model.modules()
-        ):
-            raise ValueError(f"{type(model).__name__} has no attention that takes a cache's scales")
-        if config.has_fp8_cache and model.config.is_encoder_decoder:
-            raise ValueError("an encoder-decoder model's cache cannot take ModelOpt's scales")
+        if config.has_fp8_cache:
+            _scale_caches(model, tensors)
         _check_nothing_is_dropped(model, tensors)
 
     def get_weight_conversions(self) -> list[Any]:
@@ -95,6 +93,7 @@ class _Quantizer(HfQuantizer):
             elif isinstance(module, ScaledAttention):
                 _finish_cache_scales(module)
         share_input_scales(model)
+        allow_casts(model)
         model.config.quantization_config = self.quantization_config.published
         model.quantization_method = self.quantization_config.quant_method = "modelopt"
 
@@ -144,6 +143,15 @@ def _empty_linear(
     weight_scale = scale("weight_scale", 1, module.out_features)
     input_scale = scale("input_scale", 1) if granularity == "tensor" else None
     return CheckpointLinear(weight, weight_scale, module.bias, granularity, input_scale)
+
+
+def _scale_caches(model: Any, tensors: dict[str, Stored]) -> None:
+    found = {name: x for name, x in model.named_modules() if _is_cached_attention(x)}
+    if not found or model.config.is_encoder_decoder:
+        raise ValueError(f"the cache of a {type(model).__name__} cannot take ModelOpt's scales")
+    # If only some layers have scales, the others were excluded.
+    for name in [name for name in found if f"{name}.k_scale" in tensors] or found:
+        _add_cache_scales(found[name], name, tensors)
 
 
 def _is_cached_attention(module: nn.Module) -> bool:

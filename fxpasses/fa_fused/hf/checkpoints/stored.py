@@ -78,6 +78,13 @@ def codes_of(weight: Tensor, scale: Tensor, granularity: str) -> Tensor:
     return to_codes(weight.detach().float(), by_element)
 
 
+def allow_casts(model: nn.Module) -> None:
+    """transformers refuses ``half()`` and ``float()`` under this flag. Ours keep their codes."""
+    for module in model.modules():
+        if "is_quantized" in vars(module):
+            vars(module)["is_quantized"] = False
+
+
 def share_input_scales(model: nn.Module) -> None:
     """Gives sibling linears with equal static scales one tensor, as Q, K and V usually have.
 

@@ -12,6 +12,7 @@ import torch
 from fa_fused.common import torch_private
 from fa_fused.common.report import GraphRecord, Report
 from fa_fused.compile.backend import backend as fused_backend
+from fa_fused.hf.checkpoints.stored import share_input_scales
 from fa_fused.hf.generation.decoder import Decoder
 from fa_fused.hf.generation.forward import Forward
 from fa_fused.hf.generation.generate import Generate
@@ -35,6 +36,7 @@ def compile_generation(
     backend = torch_private.named_backend(backend or fused_backend(**settings))
     # A wrapper, such as PEFT's, hands its calls on to the transformers model inside.
     inner = next((x for x in model.modules() if hasattr(type(x), "_prefill")), model)
+    share_input_scales(inner)  # a move to another device has given each linear its own
     originals = [_unwrapped(getattr(inner, name)) for name in _NAMES]
     vars(inner).update(_Installation(inner, backend, fp8_cache, *originals).methods)
     return model
