@@ -1,6 +1,7 @@
 """`skip_layers` and `report_of` where several modules share a compiled graph."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -99,6 +100,34 @@ def test_names_start_at_the_model_however_it_is_compiled(way):
     assert len(fa_fused.report_of(model).graphs) == (1 if way == "whole" else 2)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(model(x), out)
+
+
+def unused_patterns(caplog):
+    return sorted(re.findall(r"skip_layers has '(.*?)', which matches no layer", caplog.text))
+
+
+@pytest.mark.usefixtures("interpreted_on_cpu")
+@pytest.mark.parametrize("way", WAYS)
+def test_only_a_pattern_that_matches_nothing_is_a_warning(way, caplog):
+    WAYS[way](skipping("blocks.2.cross blocks.3 cross *.atn"))(random_qkv()[0])
+    # Only a block with a graph of its own lets a pattern start there.
+    assert unused_patterns(caplog) == ["*.atn", "blocks.3", *["cross"] * (way == "whole")]
+    assert ("did you mean 'blocks.0.cross'?" in caplog.text) == (way == "whole")
+
+
+def test_patterns_of_a_function_may_match_in_any_of_its_graphs(caplog):
+    def function(x):
+        x = F.scaled_dot_product_attention(x, x, x)
+        if breaks:
+            torch._dynamo.graph_break()
+        return block(x)
+
+    block, x, breaks = Block(), random_qkv()[0], True
+    explain(function, x, skip_layers="cross attention_0")
+    assert unused_patterns(caplog) == []
+    breaks = False
+    explain(function, x, skip_layers="cross attention_0 attention_7")
+    assert unused_patterns(caplog) == ["attention_7"]
 
 
 def test_a_skipped_block_gives_eagers_result_through_all_of_inductor():

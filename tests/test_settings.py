@@ -44,6 +44,22 @@ def test_an_argument_beats_the_environment(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("variable", "text", "expected"),
+    [
+        ("FP8_ATTENTION", "NEVER", {"fp8_attention": "never"}),
+        ("TARGET", " Sm90\r\n", {"target": "sm90"}),
+        ("STRICT", " 1", {"strict": True}),
+        ("QK_FORMAT", "  ", {}),
+        ("SKIP_LAYERS", "a.0 a.1", {"skip_layers": ("a.0", "a.1")}),
+        ("SKIP_LAYERS", " SelfAttention ,\tb,", {"skip_layers": ("SelfAttention", "b")}),
+    ],
+)
+def test_the_environment_ignores_case_and_spaces(variable, text, expected, monkeypatch):
+    monkeypatch.setenv(f"FA_FUSED_{variable}", text)
+    assert config.resolve({}) == config.Settings(**expected)
+
+
 def test_the_environment_is_read_on_each_compile(monkeypatch):
     fusion_pass, dtypes, keys = fa_fused.FusionPass(), [], set()
     for value in ("always", "never"):

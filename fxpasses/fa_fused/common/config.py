@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _CHOICES = {
     "qk_format": QK_FORMATS,
     "target": tuple(NAMED_TARGETS),
 }
+_SEPARATOR = re.compile(r"[,\s]+")
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -82,12 +84,13 @@ def resolve(arguments: Mapping[str, Any]) -> Settings:
     variables = {_ENVIRONMENT_PREFIX + name.upper(): name for name in _NAMES}
     values = checked(arguments)
     for variable, text in os.environ.items():
-        if not variable.startswith(_ENVIRONMENT_PREFIX) or not text:
+        if not variable.startswith(_ENVIRONMENT_PREFIX) or not text.strip():
             continue
         if variable not in variables:
             raise ValueError(f"unknown variable {variable}; valid: {', '.join(variables)}")
         if (name := variables[variable]) not in values:
-            values[name] = _value(name, text, variable)
+            spelled = text if name == "skip_layers" else text.strip().lower()
+            values[name] = _value(name, spelled, variable)
     return Settings(**values)
 
 
@@ -97,7 +100,9 @@ def _value(name: str, value: Any, source: str) -> Any:
             return value
         valid = ", ".join(_CHOICES[name])
     elif name == "skip_layers":
-        globs = value.split(",") if isinstance(value, str) else () if value is None else value
+        globs = (
+            _SEPARATOR.split(value) if isinstance(value, str) else () if value is None else value
+        )
         if isinstance(globs, list | tuple) and all(isinstance(glob, str) for glob in globs):
             return tuple(glob.strip() for glob in globs if glob.strip())
         valid = "a list of glob patterns, or one string with commas between them"

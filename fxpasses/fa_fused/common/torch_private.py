@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import itertools
 import re
+import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -100,30 +105,62 @@ def is_on_meta(inputs: list[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
 
 
-def compile_without_codegen(
-    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+def compile_up_to_our_pass(
+    module: fx.GraphModule,
+    inputs: list[Any],
+    patches: dict[str, Any],
+    take: Callable[[fx.GraphModule], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
-    """Runs Inductor's graph passes, and then interprets the graph. Tensors may be on ``meta``."""
+    """Stops Inductor ahead of its post-grad passes. ``take`` gives what is to run the graph."""
     from torch._inductor import compile_fx
     from torch._inductor.fx_passes.post_grad import view_to_reshape
     from torch._inductor.virtualized import V
 
-    def interpret(graph: fx.GraphModule, examples: Any, **_: Any) -> Any:
+    def inner(graph: fx.GraphModule, examples: Any, **_: Any) -> Any:
         view_to_reshape(graph)
         with V.set_fake_mode(compile_fx.fake_tensor_prop(graph, examples)):
-            if is_on_meta(inputs):  # Inductor's own passes skip such nodes, and then miss them
-                graph.graph.eliminate_dead_code()
-                patches.get("post_grad_custom_pre_pass", lambda _: None)(graph.graph)
-            else:
-                compile_fx._recursive_post_grad_passes(graph, is_inference=True)
-        graph.recompile()
-        run: Any = lambda args: graph(*args)  # noqa: E731
+            run: Any = take(graph)
         run._boxed_call = True
         return run
 
     uncached = torch._functorch.config.patch(enable_autograd_cache=False)
     with torch._inductor.config.patch(patches), uncached:
-        return compile_fx.compile_fx(module, inputs, inner_compile=interpret)  # type: ignore[return-value, arg-type]
+        return compile_fx.compile_fx(module, inputs, inner_compile=inner)  # type: ignore[return-value, arg-type]
+
+
+def compile_without_codegen(
+    module: fx.GraphModule, inputs: list[Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    """Runs Inductor's graph passes, and then interprets the graph. Tensors may be on ``meta``."""
+    from torch._inductor import compile_fx
+
+    def interpret(graph: fx.GraphModule) -> Callable[[list[Any]], Any]:
+        if is_on_meta(inputs):  # Inductor's own passes skip such nodes, and then miss them
+            graph.graph.eliminate_dead_code()
+            patches.get("post_grad_custom_pre_pass", lambda _: None)(graph.graph)
+        else:
+            compile_fx._recursive_post_grad_passes(graph, is_inference=True)
+        graph.recompile()
+        return lambda args: graph(*args)
+
+    return compile_up_to_our_pass(module, inputs, patches, interpret)
+
+
+def compiled_call_frame() -> FrameType | None:
+    """That of the innermost running function that ``torch.compile`` returned."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((x for x in frames if x.f_code.co_name == "compile_wrapper"), None)
+
+
+def is_whole_call(traced: fx.GraphModule) -> bool:
+    """Whether the graph being compiled is the only one of its ``torch.compile``."""
+    entry, home = compiled_call_frame(), str(Path(torch.__file__).parent)
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    files = [x.f_code.co_filename for x in frames[: frames.index(entry)]] if entry else []
+    # After a break, the user's own code runs between that call and Dynamo's entry.
+    between = itertools.takewhile(lambda x: not x.endswith("convert_frame.py"), reversed(files))
+    ends_in_break = getattr(getattr(traced, "compile_subgraph_reason", None), "graph_break", True)
+    return bool(files) and not ends_in_break and all(x.startswith(home) for x in between)
 
 
 def graph_breaks() -> list[str]:
@@ -158,28 +195,37 @@ def take_records() -> list[str]:
 
 
 @contextlib.contextmanager
-def throwaway_compile() -> Iterator[Callable[[], None]]:
+def throwaway_compile(keeping: CodeType | None = None) -> Iterator[Callable[[], None]]:
     """Lets a function compile once more, whatever its count, and uses up none of its recompiles.
 
-    Call the yielded function from the backend. Code that was compiled before keeps its entries.
+    Call the yielded function from the backend. Code that was compiled before keeps its entries,
+    and the code ``keeping`` keeps its new ones.
     """
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    first_compiled = []
+    earlier: dict[int, tuple[CodeType, list[Any]]] = {}  # by id, as equal code is not the same
+
+    def guards_of(code: CodeType) -> list[Any]:
+        return [entry.guard_manager for entry in _debug_get_cache_entry_list(code)]
 
     def note_code() -> None:
         code = InstructionTranslator.current_tx().f_code
-        if not _debug_get_cache_entry_list(code):
-            first_compiled.append(code)
+        if code is not keeping:
+            earlier.setdefault(id(code), (code, guards_of(code)))
 
     limit = torch._dynamo.config.accumulated_recompile_limit
     try:
         with torch._dynamo.config.patch(recompile_limit=limit):
             yield note_code
     finally:
-        for code in first_compiled:
-            reset_code(code)
+        for code, others in earlier.values():
+            if not others:
+                reset_code(code)
+            # One entry cannot be removed. It does not count if it seems made for another object.
+            for guards in guards_of(code):
+                if not any(guards is other for other in others):
+                    guards.id_matched_objs["fa_fused throwaway"] = weakref.ref(throwaway_compile)
 
 
 def guarded(function: Callable[[], Any]) -> Any:
@@ -239,6 +285,37 @@ def never_start_tracing_in(function: Any) -> None:
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     """Whether ``torch.compile(module)`` made it."""
     return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+def uncompiled_module(module: Any) -> Any:
+    return module._orig_mod if is_compiled_wrapper(module) else module
+
+
+def without_compile(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that undo ``module.compile()``, or make a compiled wrapper a plain one."""
+    plain = {"forward": module._orig_mod} if is_compiled_wrapper(module) else {}
+    return plain | dict.fromkeys(vars(module).keys() & {"_compiled_call_impl"})
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return bool(without_compile(module)) or uncompiled(forward) is not forward
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place, unless the tensor was made in inference mode."""
+    is_counted = not (torch.nn.parameter.is_lazy(tensor) or tensor.is_inference())
+    return tensor._version if is_counted else 0
+
+
+def children_of(tree: Any) -> dict[str, Any]:
+    """The parts of a pytree node, such as a list, by their index. Another object has none."""
+    parts = torch.utils._pytree.tree_leaves(tree, is_leaf=lambda x: x is not tree)
+    return {str(index): x for index, x in enumerate(parts) if x is not tree}
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 def compiling_up_to(graphs: int) -> Any:
@@ -403,4 +480,6 @@ def module_path(node: fx.Node) -> str:
     path = list(stack.values())[-1][0]
     path = re.sub(r"^[LG]\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
     path = re.sub(r"\[slice\([^)]*\)\]|\._modules|\._orig_mod|\.__self__", "", path)
-    return ".".join(re.findall(r"[^.\[\]']+", path))
+    # torch 2.14 spells out the look-up of a class with its own ``__getattr__``, as diffusers has.
+    parts = re.findall(r"[^.\[\]']+", path)
+    return ".".join(part for part in parts if part not in ("__dict__", "_modules"))

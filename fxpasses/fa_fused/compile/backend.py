@@ -22,13 +22,12 @@ from fa_fused.common.report import (
     log_fallbacks,
     log_unmatched,
 )
-from fa_fused.compile import marking, regions
-from fa_fused.compile.recording import MarkingPass, RecordingPass
+from fa_fused.compile import marking, patterns, regions
+from fa_fused.compile.recording import MARKING_SLOT, PASS_SLOT, MarkingPass, RecordingPass
 from fa_fused.graph.backup import Backup
 from fa_fused.passes.attention import LEAVES_GRAPH, layer_name
 
 _OPTION_PREFIX = "fa_fused."
-_MARKING_SLOT, _PASS_SLOT = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
 
 
 class Backend:
@@ -53,8 +52,11 @@ class Backend:
         self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
     ) -> tuple[Callable[..., Any], list[GraphRecord]]:
         """`compile`, where ``skip_layers`` may also name layers from the calling model down."""
-        skipped = regions.skipped_layers(self.settings(options))
-        return self.compile(module, inputs, mode, options | {"fa_fused.skip_layers": skipped})
+        settings = self.settings(options)
+        options = options | {"fa_fused.skip_layers": regions.skipped_layers(settings)}
+        compiled, records = self.compile(module, inputs, mode, options)
+        patterns.check_graph(settings, module, records)
+        return compiled, records
 
     def compile(
         self, module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any]
@@ -117,13 +119,13 @@ def _compile_rewritten(
     """If marking fails, or Inductor on what we made, the graph is compiled again without us."""
     backup, is_marked = Backup(module.graph), False
     marker = MarkingPass(settings, module.graph)
-    users_pass = torch_private.inductor_setting(_PASS_SLOT, patches)
-    ours: dict[str, Any] = {_PASS_SLOT: RecordingPass(settings, users_pass, marker.unmatched)}
+    users_pass = torch_private.inductor_setting(PASS_SLOT, patches)
+    ours: dict[str, Any] = {PASS_SLOT: RecordingPass(settings, users_pass, marker.unmatched)}
     try:
         # An earlier pass of the user's may change a call after its marker has described it.
         if not torch_private.has_early_user_pass(patches):
             marking.mark_attention(module)
-            ours[_MARKING_SLOT] = marker
+            ours[MARKING_SLOT] = marker
         is_marked = True
         compiled = _compile_as_it_is(module, inputs, patches | ours)
     except Exception as error:

@@ -13,6 +13,8 @@ from fa_fused.compile import pipeline
 from fa_fused.compile.fusion_pass import cache_key
 from fa_fused.graph.render import render
 
+MARKING_SLOT, PASS_SLOT = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
+
 
 class MarkingPass(torch_private.CustomGraphPass):
     """Marks written-out attention, and keeps what it could not mark for `RecordingPass`."""

@@ -11,6 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -28,9 +29,9 @@ _graphs = weakref.WeakKeyDictionary()
 _paths = WeakIdKeyDictionary()
 
 
-def _running_modules() -> Iterator[nn.Module]:
+def _running_modules(frame: FrameType | None = None) -> Iterator[nn.Module]:
     """Those whose call has not returned, from the innermost out."""
-    frame = inspect.currentframe()
+    frame = frame or inspect.currentframe()
     while frame:
         if frame.f_code is _CALL:
             yield frame.f_locals["self"]
@@ -44,17 +45,32 @@ def _path_in(root: nn.Module, module: nn.Module) -> str | None:
     with contextlib.suppress(KeyError, AttributeError):  # blocks may have been moved or removed
         if (path := known[module]) is None or root.get_submodule(path) is module:
             return path  # type: ignore[no-any-return]
-    # Not the root's own `named_modules`, which fails for a pipeline that is a dataclass.
-    inside = (x for name, child in root.named_children() for x in child.named_modules(prefix=name))
-    known[module] = path = next((path for path, x in inside if x is module), None)
+    known[module] = path = next((path for path, x in modules_in(root).items() if x is module), None)
     return path
 
 
-def _running_name() -> str:
+def modules_in(root: nn.Module) -> dict[str, nn.Module]:
+    """Not the root's own ``named_modules``, which fails for a pipeline that is a dataclass."""
+    children = root.named_children()
+    return dict(x for name, child in children for x in child.named_modules(prefix=name))
+
+
+def callers_of_compiled_code() -> list[nn.Module]:
+    """The running modules around the innermost ``torch.compile``, from the innermost out."""
+    frame = torch_private.compiled_call_frame()
+    return list(_running_modules(frame)) if frame else []
+
+
+def outermost_holder(running: list[nn.Module]) -> nn.Module:
+    """The last of these modules that holds the first."""
+    return next(root for root in reversed(running) if _path_in(root, running[0]) is not None)
+
+
+def running_name() -> str:
     """The innermost running module's name, within the outermost one that holds it."""
     running = list(_running_modules())
-    paths = (_path_in(root, running[0]) for root in reversed(running))
-    return torch_private.without_wrappers(next((path for path in paths if path is not None), ""))
+    path = _path_in(outermost_holder(running), running[0]) if running else ""
+    return torch_private.without_wrappers(path or "")
 
 
 def skipped_layers(settings: Settings) -> tuple[str, ...]:
@@ -65,7 +81,7 @@ def skipped_layers(settings: Settings) -> tuple[str, ...]:
     if not settings.skip_layers:
         return ()
     within = functools.cache(settings.skipped_within)
-    return settings.skip_layers + torch_private.guarded(lambda: within(_running_name()))
+    return settings.skip_layers + torch_private.guarded(lambda: within(running_name()))
 
 
 def tracked(compiled: Callable[..., Any], records: list[GraphRecord]) -> Callable[..., Any]:
