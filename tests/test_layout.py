@@ -13,7 +13,7 @@ import fa_kernels
 # From the top down. A folder may use those on later lines, and itself.
 LAYERS = [
     ["fa_fused.cli"],
-    ["fa_fused.optimizing"],
+    ["fa_fused.comparison", "fa_fused.optimizing"],
     ["fa_fused.hf", "fa_fused.vllm"],
     ["fa_fused.serving", "fa_fused.quantize", "fa_fused.scaled_linear", "fa_fused.sdpa"],
     ["fa_fused.compile"],

@@ -4,6 +4,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from fa_fused.common.report import FusionError, Generation, LinearSite, QuantSite, Report, Site
+from fa_fused.comparison.entry import Comparison, compare
 from fa_fused.compile.backend import backend, explain, report_of
 from fa_fused.compile.fusion_pass import FusionPass
 from fa_fused.optimizing.entry import optimize
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CacheFullError",
+    "Comparison",
     "FusionError",
     "FusionPass",
     "Generation",
@@ -30,6 +32,7 @@ __all__ = [
     "Warmup",
     "append_kv",
     "backend",
+    "compare",
     "explain",
     "optimize",
     "paged_attention",
