@@ -21,7 +21,7 @@ _PACKAGES = (
 )
 
 
-def _version(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -46,7 +46,7 @@ def doctor(_: argparse.Namespace) -> None:
     target = target_of(torch.device("cuda"))
     gpu = f"{torch.cuda.get_device_name()} ({target})" if target else "no NVIDIA GPU"
     facts = [("device", gpu), ("CUDA", torch.version.cuda or "not in this torch")]
-    print(*table([*facts, *((name, _version(name)) for name in _PACKAGES)]), "", sep="\n")
+    print(*table([*facts, *((name, version_of(name)) for name in _PACKAGES)]), "", sep="\n")
 
     rows = [("backend", "calls", "usable")]
     for name in BACKENDS:

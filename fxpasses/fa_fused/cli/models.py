@@ -1,80 +1,85 @@
-"""Loads a transformers model for the commands, and makes up inputs for it."""
+"""Gives a command its model, with the FP8 linears that the config or ``--fp8`` asks for."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-import fa_fused
+from fa_fused.cli import schemes
+from fa_fused.cli.errors import failing_as
+from fa_fused.cli.sources import Source
 from fa_fused.common import config
-from fa_fused.scaled_linear import ScaledLinear
+from fa_fused.optimizing.linears import is_linear, quantize_linears
+from fa_fused.scaled_linear import BLOCK, ScaledLinear, to_codes
+
+_STATIC_SCALE = 2.0**-4  # for random weights, whose activations are of about unit size
 
 
-class UsageError(Exception):
-    """The message is one line, and says what to do."""
+def settings_for(model: Any) -> dict[str, Any]:
+    """``skip_layers`` from the environment. Its names may start at the model's head or below it."""
+    patterns, prefix = config.resolve({}).skip_layers, getattr(model, "base_model_prefix", "")
+    names = [name for name, _ in model.named_modules()]
+
+    def fitting(pattern: str) -> str:
+        forms = pattern, pattern.removeprefix(f"{prefix}."), f"{prefix}.{pattern}"
+        fits = (x for x in forms if any(map(config.Settings(skip_layers=(x,)).skips, names)))
+        return next(fits, pattern)
+
+    return {"skip_layers": [*map(fitting, patterns)]}
 
 
-@contextlib.contextmanager
-def failing_as(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # transformers and torch raise many kinds
-        inner = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's error
-        cause = (str(inner).strip() or type(inner).__name__).splitlines()[0].rstrip(".")
-        raise UsageError(f"{what}: {cause}. {remedy}") from error
+def recipe_of(source: Source, options: argparse.Namespace) -> schemes.Recipe:
+    """``--fp8`` overrules the config."""
+    if options.fp8 or not source.quantization:
+        return schemes.for_all(schemes.BY_FLAG.get(options.fp8 or "token"))
+    with failing_as("cannot read its quantization_config", "Pass --fp8 to overrule it."):
+        try:
+            recipe = schemes.read_recipe(source.quantization)
+        except schemes.UnknownSchemeError as reason:
+            print(f"Its linears are taken as 16-bit ones, as {reason}.", file=sys.stderr)
+            return schemes.Recipe()
+    found = [*dict.fromkeys(str(x) for _, x in recipe.schemes), *["a cache"] * recipe.has_fp8_cache]
+    print(f"Its config has in FP8: {'; '.join(found) or 'nothing'}.", file=sys.stderr)
+    return recipe
 
 
-def load(options: argparse.Namespace, device: str, has_weights: bool) -> Any:
-    """The model without its head, in bf16, with FP8 linears unless they are turned off."""
-    with failing_as("a setting is wrong", "Correct it, or unset it."):
-        config.resolve({})
-    with failing_as("transformers is needed", "Install fa-fused with its hf extra."):
-        import transformers
-    remedy = "Give a hub name or a folder with a config.json; `bench --random` needs no weights."
-    with failing_as(f"cannot load {options.model}", remedy):
-        settings = transformers.AutoConfig.from_pretrained(options.model)
-        if options.layers and options.layers < settings.num_hidden_layers:
-            settings.num_hidden_layers = options.layers
-            if getattr(settings, "layer_types", None):
-                settings.layer_types = settings.layer_types[: options.layers]
-        how = {"dtype": torch.bfloat16, "attn_implementation": options.attention}
-        if has_weights:
-            model = transformers.AutoModel.from_pretrained(options.model, config=settings, **how)
-            fa_fused.hf.make_linears_traceable(model.to(device))
-        else:
-            with torch.device(device):
-                model = transformers.AutoModel.from_config(settings, **how)
-    for name, module in list(model.named_modules()):
-        fits = type(module) is torch.nn.Linear and not any(n % 16 for n in module.weight.shape)
-        if fits and options.fp8 != "none" and not hasattr(module, "quantization_scheme"):
-            model.set_submodule(name, ScaledLinear.quantizing(module, options.fp8))
-    return model.eval()
+def quantize(model: Any, source: Source, recipe: schemes.Recipe, target: str) -> None:
+    """In place. It leaves the linears that `optimize` would, such as the head."""
+    if not recipe.schemes:
+        return
+    with failing_as("cannot quantize its linears", "Pass --fp8 none to leave them."):
+        left = quantize_linears(source.build("meta"))
+        static: dict[str, Tensor] = {}  # siblings share one, as Q, K and V do in a checkpoint
+        for name, module in list(model.named_modules()):
+            if is_linear(module) and name not in left and (scheme := recipe.scheme_of(name)):
+                linear = _quantized(module, scheme, target)
+                if scheme.is_static:
+                    scale = linear.weight_scale.new_full((), _STATIC_SCALE)
+                    linear.input_scale = static.setdefault(name.rpartition(".")[0], scale)
+                model.set_submodule(name, linear)
 
 
-def is_decoder(model: Any) -> bool:
-    return any(getattr(module, "is_causal", False) for module in model.modules())
+class _HopperLinear(ScaledLinear):
+    """On the meta device, it multiplies blocks as it would on an sm90 GPU."""
+
+    def _has_fp8_gemm(self, device: torch.device) -> bool:
+        return not (self.in_features % (4 * BLOCK) or self.out_features % BLOCK)
 
 
-def made_up_inputs(model: Any, options: argparse.Namespace, decodes: bool) -> dict[str, Any]:
-    """A prompt or an image, or one token after a cache that holds all but the last."""
-    from transformers import StaticCache
-
-    settings, device = model.config.get_text_config(), model.device
-    if model.main_input_name == "pixel_values" and not decodes:
-        shape = options.batch, settings.num_channels, settings.image_size, settings.image_size
-        return {"pixel_values": torch.randn(shape, device=device, dtype=torch.bfloat16)}
-    if model.main_input_name != "input_ids" or (decodes and not is_decoder(model)):
-        raise UsageError(f"cannot make up such inputs for {type(model).__name__}; call explain()")
-    length = options.tokens or min(4096, getattr(settings, "max_position_embeddings", 4096))
-    tokens = torch.randint(settings.vocab_size, (options.batch, length), device=device)
-    if not decodes:
-        return {"input_ids": tokens, "use_cache": False}
-    cache = StaticCache(model.config, max_cache_len=length)
-    model(tokens[:, : max(length - 1, 1)], past_key_values=cache)
-    return {"input_ids": tokens[:, -1:], "past_key_values": cache}
+def _quantized(module: Any, scheme: schemes.Scheme, target: str) -> ScaledLinear:
+    weight = module.weight.detach().float()
+    weight = weight if isinstance(module, nn.Linear) else weight.T.contiguous()  # Conv1D
+    if scheme.weights == "block":
+        amax = F.max_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0]
+    else:
+        amax = weight.abs().amax(1 if scheme.weights == "channel" else (0, 1), keepdim=True)
+    is_planned = weight.is_meta and scheme.weights == "block" and target == "sm90"
+    kind = _HopperLinear if is_planned else ScaledLinear
+    linear = kind(weight, amax.clamp_min(1e-12) / 448, module.bias, scheme.inputs)
+    linear.weight = to_codes(weight, linear.by_element())
+    return linear
