@@ -300,6 +300,22 @@ def test_auto_judges_the_gain_by_the_window(width, is_fused, monkeypatch):
     assert is_fused or "too short" in site.reason
 
 
+@pytest.mark.parametrize(("fp8_attention", "is_fused"), [("auto", False), ("always", True)])
+def test_auto_builds_no_dense_mask(fp8_attention, is_fused, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    counts = torch.empty(1, 1, 64, dtype=torch.int32, device="meta")
+    mask = BlockMask.from_kv_blocks(
+        counts,
+        counts.new_empty(1, 1, 64, 64),
+        mask_mod=lambda b, h, i, j: (i + j) % 3 == 0,
+        compute_q_blocks=False,
+    )
+    inputs = [torch.empty(1, n, 8192, 128, device="meta").bfloat16() for n in (32, 8, 8)]
+    explained = fa_fused.explain(with_quant, target="sm90", fp8_attention=fp8_attention)
+    (site,) = explained(*inputs, mask).sites
+    assert site.fused == is_fused and (is_fused or "built in full" in site.reason)
+
+
 def test_layers_share_what_they_make_of_one_mask(monkeypatch):
     counts, run = [], pipeline.run
 

@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 
+from fa_fused.common.config import Settings
 from fa_fused.graph import layout as layouts
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.frame import product
@@ -18,7 +19,8 @@ from fa_fused.passes.sites.dense import Extents
 from fa_fused.passes.sites.mask_inputs import MaskInputs, MaskWriter
 from fa_fused.passes.sites.mask_mod import inline_mask_mod
 from fa_fused.passes.sites.optional import OptionalCandidate
-from fa_kernels.attention.spec import MASK_BLOCK
+from fa_kernels.attention.selection import Route
+from fa_kernels.attention.spec import MASK_BLOCK, AttentionSpec
 
 _LARGEST_MASK_MIB = 256
 
@@ -27,6 +29,12 @@ class FlexCandidate(OptionalCandidate):
     def output_layout(self) -> tuple[layouts.Layout, int]:
         self._attention, self._block_mask = read_flex(self._node, self._attention)
         return super().output_layout()
+
+    def route(self, spec: AttentionSpec, policy: Settings, is_fp8_already: bool) -> Route:
+        route = super().route(spec, policy, is_fp8_already)
+        if spec.mask.kind == "bool" and policy.fp8_attention != "always":
+            raise NoMatch("this mask would have to be built in full, and the stock kernel's is not")
+        return route
 
     def _mask_inputs(self, builder: Builder, extents: Extents) -> MaskInputs:
         block_mask, prover = self._block_mask, self._prover_for(extents)
