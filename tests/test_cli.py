@@ -266,6 +266,7 @@ def test_check_names_what_is_wrong_with_its_input(content, cause, folder, capsys
         ({"model_type": "unheard-of"}, [], "does not recognize this architecture"),
         ({"model_type": "gpt2", "n_layer": 1}, ["--tokens", "2000"], "only 1024 positions"),
         ({"model_type": "bert", "num_hidden_layers": 1}, ["--decode"], "has no decode step"),
+        ({"model_type": "llama", "num_key_value_heads": 5}, ["--layers", "1"], "30"),
         ({"model_type": "gpt2", "n_head": 7}, [], "must be divisible"),
     ],
 )

@@ -273,6 +273,22 @@ def test_an_optimized_model_and_its_cache():
     assert model.forward is forward and not fa_fused.report_of(model).sites
 
 
+def test_a_cache_that_a_function_refers_to_stays_as_it_was():
+    model, tokens = tiny_decoder(num_hidden_layers=1), torch.randint(64, (1, 9), device=DEVICE)
+    cache = model(tokens).past_key_values
+    result = compare(lambda x: model(x, past_key_values=cache).logits, tokens)
+    assert cache.get_seq_length() == 9 and 0.005 < result.error < 0.1
+
+
+def test_a_diffusers_model():
+    model, run = pytest.importorskip("support.diffusion").tiny_denoiser("Wan")
+    config, expected = dict(model.config), run()
+    result = compare(run)
+    assert set(result.layers) == {"blocks.0.attn1", "blocks.0.attn2"} and result.kl is None
+    assert result.error == pytest.approx(numerics.relative_error(result.report.output, expected))
+    assert dict(model.config) == config
+
+
 @dataclasses.dataclass
 class Output:
     parts: object

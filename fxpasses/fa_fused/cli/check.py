@@ -105,7 +105,7 @@ def _arguments(model: Any, tokens: Tensor) -> dict[str, Any]:
     """An encoder-decoder model is asked to repeat the text."""
     given: dict[str, Any] = {"input_ids": tokens}
     if model.config.is_encoder_decoder:
-        given["decoder_input_ids"] = tokens
+        given["labels"] = tokens
     return given | ({"use_cache": False} if inputs.is_decoder(model) else {})
 
 

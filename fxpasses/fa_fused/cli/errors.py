@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+# Dynamo quotes an op's own error far into its message.
+_FAILED_OP = re.compile(r"failed to run FX node.*got \w+\((['\"])(.+?)\1\)", re.DOTALL)
 
 
 class UsageError(Exception):
@@ -31,6 +35,8 @@ def failing_as(what: str, remedy: str = "") -> Iterator[None]:
 
 def cause_of(error: BaseException) -> str:
     """Its first line, and the next if the first only leads up to it."""
+    if found := _FAILED_OP.search(str(error)):
+        return found[2].partition("\\n")[0].rstrip(".")
     first, *rest = [x.strip() for x in str(error).splitlines() if x.strip()] or [""]
     text = " ".join([first, *rest[: first.endswith(":")]]).rstrip(".")
     is_bare = not text or isinstance(error, LookupError | AttributeError | AssertionError)

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from fa_fused.cli import inputs, models
-from fa_fused.cli.errors import failing_as
+from fa_fused.cli.errors import cause_of, failing_as
 from fa_fused.cli.sources import source_of
 from fa_fused.common import config
 from fa_fused.compile import backend as compiler
@@ -37,7 +37,7 @@ def explain(options: argparse.Namespace) -> None:
     try:
         report = compiler.explain(model, target=target, **models.settings_for(model))(**given)
     except Exception as error:
-        reads_values = re.search(r"\bmeta\b", str(error).partition("\n")[0], re.IGNORECASE)
+        reads_values = re.search(r"\bmeta\b", cause_of(error), re.IGNORECASE)
         what = "cannot trace it without weights" if reads_values else "cannot trace it"
         with failing_as(what, _REMEDY if reads_values else ""):
             raise

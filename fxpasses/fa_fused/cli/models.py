@@ -53,7 +53,11 @@ def quantize(model: Any, source: Source, recipe: schemes.Recipe, target: str) ->
     if not recipe.schemes:
         return
     with failing_as("cannot quantize its linears", "Pass --fp8 none to leave them."):
-        left = quantize_linears(source.build("meta"))
+        twin = source.build("meta")
+        kinds = getattr(twin, "_repeated_blocks", None) or ()
+        left = quantize_linears(
+            twin, [x for x in twin.modules() if type(x).__name__ in kinds] or None
+        )
         static: dict[str, Tensor] = {}  # siblings share one, as Q, K and V do in a checkpoint
         for name, module in list(model.named_modules()):
             if is_linear(module) and name not in left and (scheme := recipe.scheme_of(name)):

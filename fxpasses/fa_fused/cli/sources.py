@@ -43,6 +43,8 @@ def source_of(options: argparse.Namespace) -> Source:
         if (config := _read_json(name, str(Path(folder, "config.json")))) is not None:
             break
     else:
+        if not Path(name).is_dir():
+            _download(name, "config.json", is_needed=True)  # which tells why, as no network
         raise UsageError(f"found no config.json in {name}. {_WHERE}")
     with failing_as(f"cannot read the config of {name}"):
         if "_class_name" in config and "model_type" not in config:
@@ -51,17 +53,21 @@ def source_of(options: argparse.Namespace) -> Source:
 
 
 def _read_json(name: str, file: str) -> dict[str, Any] | None:
-    path = Path(name, file)
-    if not Path(name).is_dir():
-        with failing_as("a hub name needs huggingface_hub", "Install fa-fused with its hf extra."):
-            import huggingface_hub
-        with failing_as(f"cannot get {name} from the hub", _WHERE):
-            try:
-                path = Path(huggingface_hub.hf_hub_download(name, file))
-            except huggingface_hub.errors.EntryNotFoundError:
-                return None
+    path = Path(name, file) if Path(name).is_dir() else _download(name, file)
     with failing_as(f"cannot read {path}"):
-        return dict(json.loads(path.read_bytes())) if path.is_file() else None
+        return dict(json.loads(path.read_bytes())) if path and path.is_file() else None
+
+
+def _download(name: str, file: str, is_needed: bool = False) -> Path | None:
+    with failing_as("a hub name needs huggingface_hub", "Install fa-fused with its hf extra."):
+        from huggingface_hub import errors, hf_hub_download
+    missing = () if is_needed else (errors.EntryNotFoundError,)
+    with (
+        failing_as(f"{name} is no folder, and the hub does not give it"),
+        contextlib.suppress(*missing),
+    ):
+        return Path(hf_hub_download(name, file))
+    return None
 
 
 def _first_layers(fields: dict[str, Any], layers: int) -> dict[str, Any]:

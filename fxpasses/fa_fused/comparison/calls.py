@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fa_fused.common import torch_private
+from fa_fused.comparison.state import restoring, weights_of
 
 _DEVICE_TYPES = "cpu", "cuda"
 _METHODS = "forward", "generate"
@@ -23,7 +25,8 @@ class Call:
 
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.model = model = _unwrapped(model)
-        roots = [*_modules_behind(model), *args, *kwargs.values()]
+        self._held = _behind(model)
+        roots = [*self._held, *args, *kwargs.values()]
         found = (x for root in roots if isinstance(root, nn.Module) for x in root.modules())
         self._modules = list({id(x): x for x in found}.values())
         self._arguments = self._copied((args, kwargs))
@@ -35,7 +38,7 @@ class Call:
         }
         self._gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         self._random = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, self._gpus)]
-        self._weights = _weights(self._modules)
+        self._weights = weights_of(self._modules)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -50,11 +53,11 @@ class Call:
     def eager(self) -> Any:
         with torch.compiler.set_stance("force_eager"):
             output = self.run(self.model)
-        self._weights = _weights(self._modules)
+        self._weights = weights_of(self._modules)
         return output
 
     def check_unchanged(self) -> None:
-        if _weights(self._modules) != self._weights:
+        if weights_of(self._modules) != self._weights:
             raise RuntimeError("the model's weights have changed since compare ran; run it again")
 
     def run(self, function: Callable[..., Any]) -> Any:
@@ -69,7 +72,7 @@ class Call:
             torch.set_rng_state(self._random[0])
             torch.cuda.set_rng_state_all(self._random[1])
             stack.enter_context(uncompiled(self._modules))
-            state = stack.enter_context(_restoring(self._modules))
+            state = stack.enter_context(restoring(self._modules, self._held))
             args, kwargs = self._copied(self._arguments)
             output = function(*args, **kwargs)
 
@@ -106,14 +109,16 @@ def _plain_function(function: Any) -> Any:
     return inner if inner is getattr(function, "__wrapped__", None) else function
 
 
-def _modules_behind(model: Any) -> list[Any]:
+def _behind(model: Any) -> list[Any]:
     """The model, or what a method, a partial or a function refers to."""
     if inspect.isfunction(model):
         found = inspect.getclosurevars(model)
         return [*found.nonlocals.values(), *found.globals.values()]
     if inspect.ismethod(model):
         return [model.__self__]
-    return [model, *(_modules_behind(model.func) if hasattr(model, "keywords") else ())]
+    if isinstance(model, functools.partial):
+        return [*_behind(model.func), *model.args, *model.keywords.values()]
+    return [model]
 
 
 @contextlib.contextmanager
@@ -131,35 +136,3 @@ def uncompiled(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for attributes, name, original, _ in changes:
             attributes[name] = original
-
-
-def _weights(modules: list[nn.Module]) -> list[tuple[int, int]]:
-    weights = (x for module in modules for x in module.parameters(recurse=False))
-    return [(id(x), torch_private.version_of(x)) for x in weights]
-
-
-@contextlib.contextmanager
-def _restoring(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
-    """Puts back the modules' attributes and buffers, such as a cache. Yields those tensors."""
-    holders = [x for module in modules for x in (vars(module), *vars(module).values())]
-    contents = [(x, copy.copy(x)) for x in holders if isinstance(x, dict | list | set)]
-    tensors = [x for x in holders if type(x) is Tensor]
-    for module in modules:  # a buffer may also hold a weight, which is large and constant
-        tensors += [x for name, x in module.named_buffers(recurse=False) if name != "weight"]
-    saved = [(x, x.clone()) for x in tensors if type(x) is Tensor and x.layout == torch.strided]
-    layout = [key for key, _ in _weights(modules)]
-    try:
-        yield [x for x, _ in saved]
-    finally:
-        # A model that has made its weights in this call, as a lazy one does, cannot go back.
-        if layout == [key for key, _ in _weights(modules)]:
-            for holder, content in contents:
-                holder.clear()
-                (holder.extend if isinstance(holder, list) else holder.update)(content)
-            for tensor, before in saved:
-                if not torch.equal(_comparable(tensor), _comparable(before)):
-                    tensor.resize_as_(before).copy_(before)
-
-
-def _comparable(x: Tensor) -> Tensor:
-    return x.view(torch.uint8) if x.element_size() == 1 else x
