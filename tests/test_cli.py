@@ -11,7 +11,7 @@ import torch
 
 from fa_fused import cli
 from fa_fused.cli import main
-from fa_fused.cli.bench import measure
+from fa_fused.cli.bench import _optimized, measure
 from support.compiling import DEVICE, PLAN
 from support.decoders import tiny_config, tiny_decoder, transformers
 
@@ -212,7 +212,9 @@ def test_check(tmp_path, capsys):
     model = type(model).from_pretrained(tmp_path).to(DEVICE)  # whose RoPE is in fp32 again
     loaded, linears, compiled, cache = figures(printed).values()
     assert loaded == pytest.approx([0, 0, 100, model(rows, labels=rows).loss.exp().item()], 1e-3)
-    assert 0.01 < linears[0] < min(compiled[0], cache[0])
+    # The linears' rounding is the larger part, and the later rows may move either way from it.
+    assert linears[0] > 0.01 and linears not in (compiled, cache)
+    assert [compiled[0], cache[0]] == pytest.approx([linears[0]] * 2, rel=0.5)
     assert printed.index("layers.1.self_attn") < printed.index("layers.0.self_attn")
     assert printed.endswith(
         "2 of 2 attention layers take 8 bits.\nFor an error of at most 1, skip no layer\n"
@@ -320,6 +322,24 @@ def test_bench_runs_each_kind_of_model(kind, tmp_path, monkeypatch):
     results = measure(cli._parser().parse_args(["bench", str(tmp_path), *flags]), DEVICE, "sm90")
     assert list(results) == [(x, side) for x in phases for side in ("stock Inductor", "fa_fused")]
     assert all(x.milliseconds > 0 and (x.error or 0) < 0.12 for x in results.values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "attention", "mlp"),
+    [
+        ([], "Tensor", "Parameter"),
+        (["--fp8", "token"], "Float8Tensor", "Float8Tensor"),
+        (["--fp8", "none"], "Parameter", "Parameter"),
+    ],
+)
+def test_bench_quantizes_what_it_is_asked_to(flags, attention, mlp, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FA_FUSED_TARGET", "sm90")
+    tiny_config(quantization_config=STATIC).save_pretrained(tmp_path)
+    options = cli._parser().parse_args(["bench", str(tmp_path), "--random", *flags])
+    layer = _optimized(options, DEVICE, "sm90")[0].model.layers[0]
+    weights = layer.self_attn.q_proj.weight, layer.mlp.up_proj.weight
+    assert [type(x).__name__ for x in weights] == [attention, mlp]
+    assert "no FP8 linears" not in caplog.text
 
 
 @pytest.mark.gpu

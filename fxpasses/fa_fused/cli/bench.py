@@ -12,6 +12,7 @@ import fa_fused
 from fa_fused.cli import inputs, models, timing
 from fa_fused.cli.errors import UsageError, check_plot, failing_as
 from fa_fused.cli.sources import source_of
+from fa_fused.common import config
 from fa_fused.common.tables import table
 from fa_fused.comparison.calls import uncompiled
 from fa_kernels.runtime.target import target_of
@@ -94,10 +95,17 @@ def _optimized(options: argparse.Namespace, device: str, target: str) -> tuple[A
             raise UsageError(f"{error} `bench --random` needs no weights.") from error
         raise
     follows_config = bool(source.quantization) and not options.fp8
-    if options.fp8 == "tensor" or (follows_config and options.random):
-        models.quantize(model, source, recipe, target)
+    settings = models.settings_for(model)
     with failing_as("cannot optimize it"):
-        fa_fused.optimize(model, options.fp8 != "none", **models.settings_for(model))
+        if options.fp8 == "tensor" or (follows_config and options.random):
+            # `optimize` would not know these linears for a checkpoint's, and quantize the rest.
+            models.quantize(model, source, recipe, target)
+            fa_fused.optimize(model, False, **settings)
+            if inputs.generates(model):
+                packs = config.resolve({}).fp8_attention != "never"
+                fa_fused.hf.compile_generation(model, fp8_cache=packs, **settings)
+        else:
+            fa_fused.optimize(model, options.fp8 != "none", **settings)
     return model, recipe.has_fp8_cache
 
 

@@ -80,6 +80,12 @@ def _first_layers(fields: dict[str, Any], layers: int) -> dict[str, Any]:
     return changes
 
 
+def _parts_of(config: Any) -> list[Any]:
+    """A transformers config, and those inside it, such as its ``text_config``."""
+    inner = (x for x in vars(config).values() if hasattr(x, "get_text_config"))
+    return [config, *(part for x in inner for part in _parts_of(x))]
+
+
 class _Transformers:
     def __init__(self, options: argparse.Namespace) -> None:
         with failing_as("transformers is needed", "Install fa-fused with its hf extra."):
@@ -89,14 +95,9 @@ class _Transformers:
         self._config = config = transformers.AutoConfig.from_pretrained(
             options.model, trust_remote_code=False
         )
-        parts = [config]
-        for part in parts:  # it grows
-            parts += [
-                x for x in vars(part).values() if isinstance(x, transformers.PreTrainedConfig)
-            ]
-            for key, x in (
-                _first_layers(vars(part), options.layers).items() if options.layers else ()
-            ):
+        parts = _parts_of(config)
+        for part in parts if options.layers else ():
+            for key, x in _first_layers(vars(part), options.layers).items():
                 setattr(part, key, x)
         described = (getattr(part, "quantization_config", None) for part in parts)
         modelopt = _read_json(options.model, "hf_quant_config.json")
@@ -105,7 +106,10 @@ class _Transformers:
 
     def build(self, device: str) -> Any:
         with failing_as(f"cannot build {self._name}"), torch.device(device):
-            return self._class()._from_config(copy.deepcopy(self._config), **self._how).eval()
+            plain = copy.deepcopy(self._config)
+            for part in _parts_of(plain):
+                vars(part).pop("quantization_config", None)
+            return self._class()._from_config(plain, **self._how).eval()
 
     def load(self) -> Any:
         with failing_as(f"cannot load the weights of {self._name}"):

@@ -93,7 +93,7 @@ class Comparison:
                     raise ValueError(
                         f"no skip_layers keeps the error within {max_error:g}: with all attention"
                         f" skipped it is {self._floor:.3g}, as compiled code rounds"
-                        f" otherwise than eager. The least found is {min(self._errors.values()):.3g}"
+                        f" otherwise than eager. The least was {min(self._errors.values()):.3g}"
                     )
                 too_few, enough = enough, min(2 * enough or 1, len(worst))
             while enough - too_few > 1:
