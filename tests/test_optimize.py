@@ -211,6 +211,17 @@ def test_a_peft_model_keeps_its_adapter(tmp_path):
     assert saved.keys() == exact.keys() and all(torch.equal(saved[x], exact[x]) for x in exact)
 
 
+def test_skip_layers_may_start_at_a_wrapper_and_a_slip_is_a_warning(caplog):
+    peft = pytest.importorskip("peft")
+    plain = peft.get_peft_model(tiny_decoder(), peft.LoraConfig(target_modules=["v_proj"])).eval()
+    patterns = ["base_model.model.model.layers.1.self_attn", "layers.0"]
+    model = optimized(plain, fp8=False, skip_layers=patterns)
+    model(**prompt(), use_cache=False)
+    assert [site.fused for site in fa_fused.report_of(model).sites] == [True, False]
+    (warning,) = (x.message for x in caplog.records if x.name == "fa_fused")
+    assert "'layers.0', which matches no layer" in warning
+
+
 def test_a_pipelines_denoiser_is_compiled_block_by_block(tmp_path):
     from support.diffusion import diffusers, tiny_denoiser
 

@@ -87,6 +87,10 @@ class Backend:
         }
         return config.resolve(self._settings | ours)
 
+    def skipping(self, globs: tuple[str, ...]) -> Backend:
+        """The same, with these as ``skip_layers``."""
+        return Backend(self._settings | {"skip_layers": globs})
+
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         regions.forget()

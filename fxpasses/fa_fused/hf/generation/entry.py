@@ -11,7 +11,8 @@ import torch
 
 from fa_fused.common import torch_private
 from fa_fused.common.report import GraphRecord, Report
-from fa_fused.compile.backend import backend as fused_backend
+from fa_fused.compile.backend import Backend
+from fa_fused.compile.patterns import warn_of_unused
 from fa_fused.hf.checkpoints.stored import share_input_scales
 from fa_fused.hf.generation.decoder import Decoder
 from fa_fused.hf.generation.forward import Forward
@@ -33,9 +34,14 @@ def compile_generation(
     """
     if not hasattr(model, "generate"):
         raise TypeError(f"{type(model).__name__} has no generate(); use torch.compile on it")
-    backend = torch_private.named_backend(backend or fused_backend(**settings))
+    backend = torch_private.named_backend(backend or Backend(settings))
     # A wrapper, such as PEFT's, hands its calls on to the transformers model inside.
-    inner = next((x for x in model.modules() if hasattr(type(x), "_prefill")), model)
+    decoders = (each for each in model.named_modules() if hasattr(type(each[1]), "_prefill"))
+    path, inner = next(decoders, ("", model))
+    if isinstance(backend, Backend) and (given := backend.settings()).skip_layers:
+        warn_of_unused(given, model, (name for name, _ in inner.named_modules()))
+        if path:  # a pattern may start at the wrapper too
+            backend = backend.skipping(given.skip_layers + given.skipped_within(path))
     share_input_scales(inner)  # a move to another device has given each linear its own
     originals = [_unwrapped(getattr(inner, name)) for name in _NAMES]
     vars(inner).update(_Installation(inner, backend, fp8_cache, *originals).methods)
