@@ -76,7 +76,7 @@ def test_a_torch_backend_calls_its_own_kernel(backend, flags, monkeypatch):
 
     def kernel(q, k, v, *_, is_causal, scale):
         calls.append((k.shape, torch.backends.cuda.cudnn_sdp_enabled()))
-        return (numerics.exact_attention(q, k, v, causal=is_causal, scale=scale).to(q.dtype),)
+        return numerics.exact_attention(q, k, v, causal=is_causal, scale=scale).to(q.dtype), None
 
     monkeypatch.setattr(torch, f"_scaled_dot_product_{backend}_attention", kernel)
     inputs = random_qkv(kv_heads=2, kv_len=50, device="cpu")

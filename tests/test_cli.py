@@ -1,5 +1,6 @@
 """The `fa-fused` command."""
 
+import argparse
 import importlib.metadata
 import json
 import shutil
@@ -12,6 +13,7 @@ import torch
 from fa_fused import cli
 from fa_fused.cli import main
 from fa_fused.cli.bench import _optimized, measure
+from fa_fused.cli.check import _tokens
 from support.compiling import DEVICE, PLAN
 from support.decoders import tiny_config, tiny_decoder, transformers
 
@@ -220,6 +222,22 @@ def test_check(tmp_path, capsys):
         "2 of 2 attention layers take 8 bits.\nFor an error of at most 1, skip no layer\n"
     )
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_check_gives_each_row_its_special_tokens(tmp_path):
+    import tokenizers
+
+    tokens = with_tokenizer(tmp_path)[1].tolist()
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    special = [("<s>", 62), ("</s>", 63)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", None, special
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    options = argparse.Namespace(model=str(tmp_path), batch=2, text="text.txt")
+    rows = [[62, *tokens[first : first + 8], 63] for first in (0, 8)]
+    assert _tokens(options, PROSE * 5, 10).tolist() == rows
+    assert _tokens(options, PROSE * 5, 4096).tolist() == [[62, *tokens, 63]]
 
 
 def test_check_prints_a_setting_that_meets_the_budget(tmp_path, capsys, monkeypatch):

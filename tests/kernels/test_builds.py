@@ -50,7 +50,7 @@ def test_every_kernel_builds_for_sm90():
         {"op": "heads", "place": "slot", "pairs": 64, "eps": 1e-6},
         {"op": "heads", "place": "position", "pairs": 16, "interleaved": True},
         {"op": "heads", "place": "run", "pairs": 64},
-        {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias"},
+        {"q_len": 1024, "dim": 64, "fp8": "int8", "mask": "bias", "lse": True},
         {"op": "linear", "backend": "triton", "rows": 1, "form": "block"},
         {"op": "linear", "backend": "triton", "rows": 512},
         {"op": "quant", "backend": "triton", "scheme": "token", "producer": "layer_norm"},

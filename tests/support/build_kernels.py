@@ -78,10 +78,12 @@ def attention(
     fp8_cache=False,
     kv_len=1024,
     sequences=1,
+    lse=False,
 ):
     q = torch.zeros(1, 32, q_len, dim, dtype=torch.bfloat16)
     k = torch.zeros(1, 8, kv_len, dim, dtype=programs.E4M3 if cache else torch.bfloat16)
     options = {"target": NAMED_TARGETS[target], "quant": quant, "causal": not mask and q_len > 1}
+    options["returns_lse"] = lse
     if fp8:
         options["query_dtype"] = torch.int8 if fp8 == "int8" else programs.E4M3
     if mask:

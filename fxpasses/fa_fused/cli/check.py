@@ -93,12 +93,15 @@ def _tokens(options: argparse.Namespace, text: str, length: int) -> Tensor:
 
     with failing_as(f"cannot load the tokenizer of {options.model}"):
         tokenizer = AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
-        pieces = tokenizer(text, truncation=True, max_length=length, return_overflowing_tokens=True)
-    rows = pieces["input_ids"]
-    rows = rows if rows and isinstance(rows[0], list) else [rows]  # a slow tokenizer gives one
-    if len(rows[0]) < 4:
-        raise UsageError(f"the tokenizer makes only {len(rows[0])} tokens of {options.text}")
-    return torch.tensor([row for row in rows[: options.batch] if len(row) == len(rows[0])])
+        encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+    ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+    if len(ids) < 4 or all(is_added):
+        raise UsageError(f"the tokenizer makes only {len(ids)} tokens of {options.text}")
+    # Each row gets the tokens that open and close a text. Not all tokenizers can cut rows.
+    start, end = is_added.index(0), len(ids) - is_added[::-1].index(0)
+    step = max(min(length - (len(ids) - (end - start)), end - start), 1)
+    firsts = range(start, end - step + 1, step)[: options.batch]
+    return torch.tensor([ids[:start] + ids[first : first + step] + ids[end:] for first in firsts])
 
 
 def _arguments(model: Any, tokens: Tensor) -> dict[str, Any]:
