@@ -15,6 +15,7 @@ from fa_fused.cli.errors import failing_as
 from fa_fused.cli.sources import Source
 from fa_fused.common import config
 from fa_fused.optimizing.linears import is_linear, quantize_linears
+from fa_fused.optimizing.regions import blocks_or_whole
 from fa_fused.scaled_linear import BLOCK, ScaledLinear, to_codes
 
 _STATIC_SCALE = 2.0**-4  # for random weights, whose activations are of about unit size
@@ -54,10 +55,7 @@ def quantize(model: Any, source: Source, recipe: schemes.Recipe, target: str) ->
         return
     with failing_as("cannot quantize its linears", "Pass --fp8 none to leave them."):
         twin = source.build("meta")
-        kinds = getattr(twin, "_repeated_blocks", None) or ()
-        left = quantize_linears(
-            twin, [x for x in twin.modules() if type(x).__name__ in kinds] or None
-        )
+        left = quantize_linears(twin, blocks_or_whole(twin))
         static: dict[str, Tensor] = {}  # siblings share one, as Q, K and V do in a checkpoint
         for name, module in list(model.named_modules()):
             if is_linear(module) and name not in left and (scheme := recipe.scheme_of(name)):

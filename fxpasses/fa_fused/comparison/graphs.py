@@ -17,13 +17,11 @@ from fa_fused.comparison import interpreter
 from fa_fused.comparison.interpreter import Swaps, Values
 from fa_fused.comparison.rounding import as_compiled, unrounded
 from fa_fused.compile import patterns, pipeline
-from fa_fused.graph.builder import Builder, apply_rewrite
+from fa_fused.graph.builder import Builder
 from fa_fused.graph.markers import remove_barriers
 from fa_fused.graph.render import render
 from fa_fused.match.attention import attention_nodes
 from fa_fused.passes.attention import fuse_attention
-from fa_fused.passes.concats import drop_needless_concats
-from fa_fused.passes.sharing import share_quants
 
 
 class TracedGraph:
@@ -102,8 +100,7 @@ class _Switchable:
         self._module, graph = module, module.graph
         remove_barriers(graph)  # with the rest of what the pipeline does ahead of attention
         torch_private.remove_metadata_asserts(graph)
-        apply_rewrite(graph, drop_needless_concats)
-        apply_rewrite(graph, share_quants)
+        pipeline.simplify(graph)
         self._originals, builder = set(graph.nodes), _Proposals(graph)
         # The quant after attention is not the layer's own rounding, as eager has it too.
         settings = dataclasses.replace(settings, fuse_output_quant=False)

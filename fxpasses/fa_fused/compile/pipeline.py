@@ -71,10 +71,15 @@ def run(graph: fx.Graph, settings: Settings) -> GraphRecord:
     return record
 
 
+def simplify(graph: fx.Graph) -> None:
+    """The rewrites that attention's matchers count on."""
+    apply_rewrite(graph, drop_needless_concats)
+    apply_rewrite(graph, share_quants)
+
+
 def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
+    simplify(graph)
     apply = functools.partial(apply_rewrite, graph)
-    apply(drop_needless_concats)
-    apply(share_quants)
     attention = apply(fuse_attention, settings)
     apply(join_cache_writes)
     sites = apply(fuse_prologue, attention, settings)

@@ -16,6 +16,12 @@ from fa_kernels.kv_cache.spec import CACHE_CENTRES
 from fa_kernels.runtime.log import warn_once
 
 
+def no_centres(k: Tensor) -> Tensor:
+    """The centres of an empty cache for keys like ``k``."""
+    batch, heads, _, dim = k.shape
+    return k.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
+
+
 def pack(k: Tensor, v: Tensor, places: list[Tensor], centre: Tensor, is_first: bool) -> None:
     """``places`` take the codes of K and V, and then their scales."""
     if is_first:
@@ -42,8 +48,7 @@ class FP8Layer(StaticLayer):
         states = key_states, value_states
         super().lazy_initialization(*(x.to(torch.uint8) for x in states))
         self.scales.lazy_initialization(*(x[..., :1].bfloat16() for x in states))
-        batch, heads, _, dim = key_states.shape
-        self.centre = key_states.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
+        self.centre = no_centres(key_states)
         if not torch.compiler.is_compiling():
             mark_static(self.centre)
 

@@ -27,13 +27,11 @@ def _class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def quantize_linears(
-    model: nn.Module, regions: Iterable[nn.Module] | None = None
-) -> dict[str, str]:
+def quantize_linears(model: nn.Module, regions: Iterable[nn.Module]) -> dict[str, str]:
     """In place, within the ``regions`` that get compiled. Tells why each other linear is left."""
     from fa_fused.optimizing.weights import quantize_weight
 
-    compiled = {x for region in ([model] if regions is None else regions) for x in region.modules()}
+    compiled = {x for region in regions for x in region.modules()}
     roles = dict(reversed(list(_special_roles(model))))
     owners = collections.Counter(id(x) for m in model.modules() for x in m.parameters(False))
     left = {}

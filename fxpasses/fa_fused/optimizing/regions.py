@@ -24,12 +24,16 @@ def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Mo
             return layers
         regions = _parts_without_a_cache(decoder)
     else:
-        # Equal blocks share a graph, so a diffusion model compiles in the time of one or two.
-        names = getattr(model, "_repeated_blocks", None) or ()
-        regions = [x for x in model.modules() if type(x).__name__ in names] or [model]
+        regions = blocks_or_whole(model)
     for region in regions:
         compile_in_place(region, backend)
     return regions
+
+
+def blocks_or_whole(model: nn.Module) -> list[nn.Module]:
+    """Equal blocks share a graph, so a diffusion model compiles in the time of one or two."""
+    names = getattr(model, "_repeated_blocks", None) or ()
+    return [x for x in model.modules() if type(x).__name__ in names] or [model]
 
 
 def _parts_without_a_cache(model: Any) -> list[nn.Module]:

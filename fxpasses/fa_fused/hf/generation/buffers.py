@@ -18,11 +18,10 @@ from transformers.cache_utils import (
     StaticSlidingWindowLayer,
 )
 
-from fa_fused.hf.cache import FP8Layer, FP8WindowLayer, pack, unpacked
+from fa_fused.hf.cache import FP8Layer, FP8WindowLayer, no_centres, pack, unpacked
 from fa_fused.hf.kv_scales import ScaledAttention
 from fa_fused.scaled_linear import E4M3, from_codes
 from fa_kernels.common.layout import ceil_div
-from fa_kernels.kv_cache.spec import CACHE_CENTRES
 
 DYNAMIC_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 KNOWN_LAYERS = *DYNAMIC_LAYERS, StaticLayer, StaticSlidingWindowLayer, FP8Layer, FP8WindowLayer
@@ -58,10 +57,8 @@ class LayerBuffers:
         if self.holds_codes:
             self.tensors = [x.to(E4M3) for x in empty]
         elif packs:
-            _, heads, _, dim = layout.k.shape
-            centre = layout.k.new_zeros((batch, heads, CACHE_CENTRES, dim), dtype=torch.float32)
             scales = [x[..., :1].bfloat16() for x in empty]
-            self.tensors, self.centre = [*(x.byte() for x in empty), *scales], centre
+            self.tensors, self.centre = [*(x.byte() for x in empty), *scales], no_centres(empty[0])
         if len(self.tensors[0]) != batch:
             raise ValueError(
                 f"this cache holds a batch of {len(self.tensors[0])}, not {batch};"
