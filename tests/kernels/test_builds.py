@@ -88,6 +88,7 @@ def test_every_cuda_kernel_builds_for_sm90():
         {"op": "linear", "backend": "cuda", "rows": 1, "activation": "silu", "norm": True},
         {"op": "linear", "backend": "cuda", "rows": 32, "form": "block"},
         {"op": "linear", "backend": "cuda", "rows": 128, "activation": "gelu"},
+        {"op": "linear", "backend": "cuda", "rows": 4096, "fast_accum": True},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.rglob("*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
@@ -98,7 +99,8 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
-    assert [call["linear.cu"]["spills"] for call in calls[10:]] == [0, 0, 0]
+    assert [call["linear.cu"]["spills"] for call in calls[10:13]] == [0, 0, 0]
+    assert calls[13]["gemm.cu"]["spills"] == 0
     assert calls[9]["quant.cu"]["spills"] == 0
 
 

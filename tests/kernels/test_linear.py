@@ -261,6 +261,64 @@ def test_a_weight_that_the_kernel_before_is_still_writing():
         assert numerics.relative_error(result, exact(fresh)[0]) < ROUNDING[BF16]
 
 
+def with_fast_accum(backend, inputs, dtype=BF16, **options):
+    return multiply(backend, inputs, dtype, fast_accum=True, **options)
+
+
+# Tiles that end early, a block with no rows, several rounds, and a last band that is narrower.
+MANY_ROWS = [(1025, 896, [272, 48, 400]), (2500, 1040, [4112]), (4608, 3072, [3072] * 3)]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("rows", "depth", "widths"), MANY_ROWS)
+@pytest.mark.parametrize(("form", "dtype"), [("row", BF16), ("tensor", torch.float16)])
+def test_many_rows_repeat_and_are_no_worse_than_torchs(rows, depth, widths, form, dtype):
+    inputs = random_inputs(rows, depth, widths, form, dtype)
+    last = inputs.weights[-1]._replace(bias=None if len(widths) > 1 else inputs.weights[-1].bias)
+    inputs = inputs._replace(weights=(*inputs.weights[:-1], last))
+    ours, again, theirs = (with_fast_accum(x, inputs, dtype) for x in ("cuda", "cuda", "torch"))
+    for result, repeated, peer, expected in zip(ours, again, theirs, exact(inputs), strict=True):
+        assert torch.equal(result, repeated)
+        errors = [numerics.relative_error(each, expected) for each in (result, peer)]
+        assert errors[0] <= 1.01 * errors[1]
+        assert ((result - expected).abs() <= expected.abs().amax(1, True) / 100).all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("rows", "depth", "widths"), MANY_ROWS[:2])
+def test_many_rows_with_a_residual_or_a_gate(rows, depth, widths):
+    inputs = random_inputs(rows, depth, widths[:1] * 2, bias=torch.float32)
+    gate, up = with_fast_accum("cuda", inputs)
+    (gated,) = with_fast_accum("cuda", inputs, activation="silu")
+    expected = F.silu(gate.double()) * up
+    assert ((gated - expected).abs() <= expected.abs() / 200 + 1e-6).all()
+    residual = torch.randn(rows, widths[0] + 16).to(DEVICE, BF16)[:, 16:]
+    inputs = inputs._replace(weights=inputs.weights[:1], residual=residual)
+    assert torch.equal(with_fast_accum("cuda", inputs)[0], gate + residual)
+
+
+@pytest.mark.parametrize(
+    ("backend", "rows", "bias", "options", "kernels"),
+    [
+        ("auto", 32760, BF16, {}, ["gemm.cu"]),
+        ("auto", 32760, None, {}, []),
+        ("auto", 3400, BF16, {}, []),  # its last round of tiles would be nearly empty
+        ("auto", 32760, BF16, {"fast_accum": False}, []),
+        ("cuda", 1025, None, {}, ["gemm.cu"]),
+        ("cuda", 1024, BF16, {}, ["linear.cu"]),
+        ("cuda", 32760, BF16, {"fast_accum": False}, ["linear.cu"]),
+        ("cuda", 32760, BF16, {"dtype": torch.float32}, ["linear.cu"]),
+    ],
+)
+def test_which_kernel_takes_many_rows(backend, rows, bias, options, kernels):
+    weight = Weight(*linears.random_weight(5120, 5120, "row", device="meta"))
+    weight = weight._replace(bias=bias and torch.empty(5120, dtype=bias, device="meta"))
+    inputs = LinearInputs(*linears.random_codes(rows, 5120, "row", device="meta"), (weight,))
+    spec = describe(inputs, **{"dtype": BF16, "fast_accum": True} | options)
+    plan, _ = planning.plan_of(plan_linear, spec, inputs, backend, target=SM90)
+    assert planning.kernel_names(plan) == kernels
+
+
 def test_triton_takes_weights_apart_if_they_would_not_fit_together():
     def planner(plan, spec, inputs):
         with mock.patch.object(plan, "target", NAMED_TARGETS["sm89"]):

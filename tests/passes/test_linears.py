@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import fa_fused
 from fa_fused.common.report import GraphRecord
+from fa_fused.passes import linear_residuals
 from fa_kernels.runtime import builds
 from fa_kernels.runtime.cuda_launch import CudaLaunch
 from support import linears, numerics, programs
@@ -173,6 +174,69 @@ def test_a_residual_add_with_dynamic_rows():
         x = tensors(rows)[0]
         assert_close(compiled(x), linears.eagerly(program, x), 0.006)
     assert "residual add" in explain(program, x, dynamic=True).linears[0].fused_with
+
+
+def in_fp32(product, x, gate):
+    return (x.float() + product * gate.float()).to(BF16)
+
+
+GATED, PLAIN = ("gated residual add",), ("residual add",)
+LARGE_ADDS = {
+    "gated": (lambda y, x, gate: x + gate * y, GATED),
+    "gated in fp32": (in_fp32, GATED),
+    "plain, with the product first": (lambda y, x, gate: y + x, PLAIN),
+    "the residual is gated": (lambda y, x, gate: x * gate + y, ()),
+    "a gate for each row": (lambda y, x, gate: x + x[..., :1] * y, ()),
+    "a gate for each sample": (
+        lambda y, x, gate: x.view(2, -1, 896) + y.view(2, -1, 896) * x[0, :2, None],
+        (),
+    ),
+    "a gate from the product": (lambda y, x, gate: x + y * y[:, :1], ()),
+    "the gated product is returned": (lambda y, x, gate: (x + (z := gate * y), z), ()),
+    "the sum stays in fp32": (lambda y, x, gate: x.float() + y * gate, ()),
+    "alpha": (lambda y, x, gate: torch.add(x, y * gate, alpha=2), ()),
+}
+
+
+def large_add(monkeypatch, add, device=DEVICE):
+    """A program in which the add would be no launch of its own, and its arguments."""
+    monkeypatch.setattr(linear_residuals, "LEAST_LARGE_BYTES", 1 << 20)
+
+    def program(x, weight, bias, residual, gate):
+        results = add(linear(x, weight, bias=bias, use_fast_accum=True), residual, gate)
+        return results, tree_leaves(results)[0] * 2
+
+    x, weight = tensors(1040, widths=[896], depth=896, device=device)
+    bias, gate = torch.randn(896).to(x), torch.randn(1, 1, 896).to(x)
+    return program, x, weight, bias, torch.randn_like(x), gate
+
+
+@pytest.mark.parametrize("name", LARGE_ADDS)
+def test_a_large_product_takes_its_residual_add(name, monkeypatch):
+    add, fused_with = LARGE_ADDS[name]
+    report = checked(*large_add(monkeypatch, add), limit=0.008, linear_backend="cuda")
+    assert report.linears[0].fused_with == fused_with
+
+
+def test_snapshot_of_a_gate_in_the_scales(monkeypatch):
+    call = large_add(monkeypatch, in_fp32, "cpu")
+    assert_expected_inline(
+        explain_on_cpu(*call, target="sm90", linear_backend="cuda").graphs[0],
+        """\
+in0: bf16[1,1040,896]
+t0: e4m3[1040,896], f32[1040,1], f32[0] = fa_fused.quantize(view(in0), scheme='token scale_min=2.232142857142857e-15', backend='cuda', emulate='sm90')
+in1: e4m3[896,896]
+in2: f32[896,1]
+in3: bf16[1,1,896]
+t1: f32[1,1,896] = cast(in3)
+t2: f32[896,1] = mul(in2, view(t1))
+in4: bf16[896]
+t3: f32[896] = mul(view(t1), in4)
+in5: bf16[1,1040,896]
+t4: bf16[1040,896] = fa_fused.linear(t0[0], t0[1], in1, t2, t3, residual=view(in5), fast_accum=True, backend='cuda', emulate='sm90')
+t5: bf16[1,1040,896] = mul(view(t4[0]), 2)
+return view(t4[0]), t5""",
+    )
 
 
 GATES = {
@@ -390,7 +454,8 @@ def test_cuda_graphs_see_new_inputs_and_weights():
 
 
 @pytest.mark.hopper
-def test_after_warmup_no_count_of_rows_builds_a_linear(monkeypatch):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_after_warmup_no_count_of_rows_builds_a_linear(has_bias, monkeypatch):
     monkeypatch.setattr(builds, "_built", set())
     weight = linears.random_weight(14336, 4096, "row")
     cache = fa_fused.PagedKVCache(1, 1, 1, 64, dtype=BF16, device=DEVICE)
@@ -400,10 +465,12 @@ def test_after_warmup_no_count_of_rows_builds_a_linear(monkeypatch):
         x = torch.randn(rows, 4096, device=DEVICE, dtype=BF16)
         torch._dynamo.mark_dynamic(x, 0)
         cache.append(0, *[x[:1, None, :64]] * 2, torch.zeros(1, device=DEVICE, dtype=torch.int64))
-        return compiled(x, weight)
+        return compiled(
+            x, weight, bias=x.new_zeros(14336) if has_bias else None, use_fast_accum=True
+        )
 
     warm = fa_fused.warmup(step, max_batch=1, max_length=64, progress=False)
-    for rows in range(2, 1100, 7):
+    for rows in (*range(2, 1100, 7), 2048, 16384):
         step(rows)
     assert warm.compiles > 3 and warm.late_compiles == 0
 

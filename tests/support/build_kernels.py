@@ -39,7 +39,7 @@ def quant(target, backend, scheme, producer=None):
     yield plan_quant, outputs, inputs, scheme, producer, backend
 
 
-def linear(target, backend, rows, form="row", activation=None, norm=False):
+def linear(target, backend, rows, form="row", activation=None, norm=False, fast_accum=False):
     weight = Weight(*linears.random_weight(14336, 4096, form, device="meta"))
     x = linears.random_codes(rows, 4096, form, device="meta")
     inputs, quant = LinearInputs(*x, (weight,) * (2 if activation else 3)), None
@@ -48,7 +48,12 @@ def linear(target, backend, rows, form="row", activation=None, norm=False):
         inputs = inputs._replace(x=x, x_scale=None, other=x, norm_weight=x[0])
         quant = QuantSpec(rows, 4096, QuantScheme("token"), Producer("rms_norm"), "row")
     options = {"by_block": form == "block", "activation": activation, "quant": quant}
-    yield plan_linear, describe(inputs, dtype=torch.bfloat16, **options), inputs, backend
+    yield (
+        plan_linear,
+        describe(inputs, dtype=torch.bfloat16, fast_accum=fast_accum, **options),
+        inputs,
+        backend,
+    )
 
 
 def heads(target, place, spans_heads=False, **rotation):

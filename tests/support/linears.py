@@ -65,6 +65,6 @@ def operands(x, weight, form):
     return x, codes.T, x_scale, scale.T.reshape(()) if x_scale.ndim == 0 else scale.T
 
 
-def linear(x, weight, form="row", bias=None):
-    product = torch._scaled_mm(*operands(x, weight, form), bias, out_dtype=x.dtype)
+def linear(x, weight, form="row", bias=None, **options):
+    product = torch._scaled_mm(*operands(x, weight, form), bias, out_dtype=x.dtype, **options)
     return product[: x.numel() // x.shape[-1]].unflatten(0, x.shape[:-1])

@@ -23,7 +23,7 @@ from fa_fused.passes.cache_writes import join_cache_writes
 from fa_fused.passes.concats import drop_needless_concats
 from fa_fused.passes.counters import batch_counters
 from fa_fused.passes.linear_quants import fuse_linear_quants
-from fa_fused.passes.linear_residuals import fuse_linear_residuals
+from fa_fused.passes.linear_residuals import fuse_large_residuals, fuse_linear_residuals
 from fa_fused.passes.linears import lower_linears
 from fa_fused.passes.lowering import lower_quants
 from fa_fused.passes.prologue import fuse_prologue
@@ -86,6 +86,7 @@ def _rewrite(graph: fx.Graph, settings: Settings) -> GraphRecord:
     if any(site.prologue for site in sites):
         apply(batch_counters)
     linears = apply(lower_linears, settings)  # first, as it frees codes of their padding
+    linears = apply(fuse_large_residuals, linears)
     quants = apply(lower_quants, settings)
     linears = apply(fuse_linear_quants, linears)
     linears = apply(fuse_linear_residuals, linears)

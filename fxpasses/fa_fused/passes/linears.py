@@ -85,9 +85,16 @@ def _spec_of(matmuls: list[Matmul]) -> LinearSpec:
     has_e5m2 = torch.float8_e5m2 in map(dtype, (first.x, *codes))
     scales = [first.x_scale, *(each.weight.scale for each in matmuls)]
     by_tensor = all(shape(scale) == (1, 1) for scale in scales)
-    result, by_block = dtype(first.result), first.by_block
     return LinearSpec(
-        rows, depth, tuple(widths), result, by_block, has_e5m2=has_e5m2, by_tensor=by_tensor
+        rows,
+        depth,
+        tuple(widths),
+        dtype(first.result),
+        first.by_block,
+        has_e5m2=has_e5m2,
+        by_tensor=by_tensor,
+        has_bias=any(each.weight.bias for each in matmuls),
+        fast_accum=first.fast_accum,
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fa_kernels.common.layout import vectorizable
 from fa_kernels.linear import reference, vendor
+from fa_kernels.linear.cuda import gemm
 from fa_kernels.linear.cuda.schedule import DEEPEST_BY_BLOCK, tiling_for
 from fa_kernels.linear.profit import beats_torch
 from fa_kernels.linear.spec import LinearInputs, LinearSpec
@@ -55,6 +56,9 @@ def plan_linear(plan: Plan, spec: LinearSpec, inputs: LinearInputs, backend: str
             plan.call(reference.product, *inputs[:2], weight, spec.by_block, spec.dtype, result=out)
         return outs
     spec, inputs = _aligned(plan, spec, inputs)
+    if backend == "cuda" and gemm.takes(spec):
+        gemm.multiply(plan, spec, inputs, outs)
+        return outs
     if backend == "cuda":
         from fa_kernels.linear.cuda import launch as cuda
 

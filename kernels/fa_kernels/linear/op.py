@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fa_kernels.linear.cuda import gemm
 from fa_kernels.linear.cuda.schedule import ROW_BUCKETS
 from fa_kernels.linear.dispatch import plan_linear, unsupported_linear
 from fa_kernels.linear.spec import LinearInputs, describe
@@ -55,10 +57,19 @@ def _warm_up(x: Tensor, x_scale: Tensor, *rest: Tensor | None, **options: Any) -
     """Builds the kernels for every count of rows. Only a node of fixed rows has neighbours."""
     if options.get("scheme") or options.get("activation"):
         return
-    for rows in ROW_BUCKETS:
+    backend = options.get("backend", "auto")
+    calls = dict.fromkeys(ROW_BUCKETS, backend)
+    known = {name: options[name] for name in ("dtype", "by_block", "fast_accum") if name in options}
+    spec = describe(LinearInputs.from_flat(x, x_scale, *rest), **known)
+    # One kernel serves all larger counts, of which `auto` gives it only some.
+    many = dataclasses.replace(spec, rows=ROW_BUCKETS[-1] + 1)
+    if gemm.takes(many) and (backend == "cuda" or (backend == "auto" and spec.has_bias)):
+        calls[many.rows] = "cuda"
+    for rows, backend in calls.items():
         scale = x_scale if x_scale.numel() == 1 else x_scale.new_ones(rows, x_scale.shape[1])
         # The kernel is the same without the residual.
-        execute(_plan, x.new_zeros(rows, x.shape[1]), scale, *rest[:-1], None, **options)
+        tensors = x.new_zeros(rows, x.shape[1]), scale, *rest[:-1], None
+        execute(_plan, *tensors, **options | {"backend": backend})
 
 
 def _shapes(

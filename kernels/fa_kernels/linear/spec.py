@@ -64,7 +64,8 @@ class LinearSpec:
     quant: QuantSpec | None = None
     has_e5m2: bool = False
     by_tensor: bool = False  # all scales are single numbers
-    fast_accum: bool = False  # only torch's kernels take that shortcut
+    has_bias: bool = False
+    fast_accum: bool = False  # the whole depth may be summed in the MMA's short accumulator
     # No kernel that may still be running writes the weights, so they can be loaded under PDL.
     weights_are_ready: bool = False
     feeds_attention: bool = False
@@ -82,4 +83,7 @@ def describe(inputs: LinearInputs, **options: Any) -> LinearSpec:
     scales = [inputs.x_scale, *(weight.scale for weight in inputs.weights)]
     by_tensor = all([scale is not None and scale.numel() == 1 for scale in scales])
     rows, depth = inputs.x.shape
-    return LinearSpec(rows, depth, widths, has_e5m2=has_e5m2, by_tensor=by_tensor, **options)
+    has_bias = any([weight.bias is not None for weight in inputs.weights])
+    return LinearSpec(
+        rows, depth, widths, has_e5m2=has_e5m2, by_tensor=by_tensor, has_bias=has_bias, **options
+    )

@@ -198,6 +198,12 @@ template <bool TRANSPOSES> INLINE void load_matrices(u32* words, u32 row) {
   else LOAD_MATRICES("");
 }
 
+INLINE void store_matrices(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -237,6 +243,12 @@ INLINE void keep_order(bool always) {
   FIRST_36                                                                            \
   ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51," \
   " %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_128                                                                            \
+  FIRST_64                                                                                   \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80,"   \
+  " %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97,"    \
+  " %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112," \
+  " %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // d (+)= a x b^T, for 64 rows and 32 8-bit columns of a. The size of d gives the rows of b.
 #define FP8_MMA(SIZE, ROWS, A, B, ADDS, ...)                            \
@@ -254,6 +266,8 @@ FP8_MMA(8, 16, 8, 9, 10, OPERANDS_4("+f", d, 0), OPERANDS_4("+f", d, 4))
 FP8_MMA(16, 32, 16, 17, 18, OPERANDS_16("+f", d, 0))
 FP8_MMA(32, 64, 32, 33, 34, OPERANDS_32("+f", d, 0))
 FP8_MMA(64, 128, 64, 65, 66, OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32))
+FP8_MMA(128, 256, 128, 129, 130, OPERANDS_32("+f", d, 0), OPERANDS_32("+f", d, 32),
+        OPERANDS_32("+f", d, 64), OPERANDS_32("+f", d, 96))
 
 INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
   asm volatile(

@@ -68,6 +68,13 @@ template <class T> INLINE float2 unpack2(u32 word) {
   }
 }
 
+// Adds two such words. bf16 needs sm90.
+template <class T> INLINE u32 add2(u32 a, u32 b) {
+  if constexpr (same<T, bf16>) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Two FP8 numbers. Saturates, and rounds to nearest even.
 template <class T> INLINE u16 pack2_fp8(float first, float second) {
   u16 pair;
