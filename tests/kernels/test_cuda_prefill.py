@@ -51,6 +51,14 @@ def test_many_short_items_in_each_block(kv_len, query_dtype):
     check(random_qkv(1, 16, 16, 8000, kv_len, 128), query_dtype=query_dtype)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_tiles_that_keep_and_change_their_scale(dim):
+    q, k, v = random_qkv(1, 4, 2, 300, 1280, dim)
+    sizes = torch.tensor([1, 1, 1, 0.06, 0.06, 1, 0.06, 0.06, 0.06, 1], device="cuda")
+    k = k * sizes.repeat_interleave(128)[:, None].to(k.dtype)
+    check((q, k, v), query_dtype=E4M3)
+
+
 def test_sections_of_heads_with_a_remainder(monkeypatch):
     monkeypatch.setattr("fa_kernels.attention.schedule.L2_SECTION_BYTES", 2 * 300 * 128)
     check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)

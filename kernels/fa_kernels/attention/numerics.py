@@ -21,6 +21,11 @@ SWALLOWING_BIAS = -(2.0**50)
 # and it counts only if the least number remain.
 CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES = 32, 4
 
+# With fp16 scores, a step is shorter if its tile of K has the scale of the last. So a scale rounds
+# up to 8 times a power of 16, which puts keys of unit size midway between two. e4m3 has the range
+# for that if no key of the tile is more than this many times as large as another.
+STEADY_RANGE = 64
+
 
 def key_group_slots(kv_len: int) -> int:
     """How many groups of keys can have a centre of their own. The length may be symbolic."""

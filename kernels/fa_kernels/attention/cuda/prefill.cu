@@ -172,10 +172,13 @@ INLINE int block_state(const Params& p, const Place& place, int tile) {
 INLINE void produce_steps(const Params& p, Stream& stream) {
   const int lane = threadIdx.x, tiles = (p.kv_len + KEYS - 1) / KEYS;
   const u8* values = nullptr;  // those of the step before
+  float last_scale = 0.0f;
   u32 n = 0;
   // `flat_tile` is negative for a step without keys.
   const auto send = [&](i64 flat_tile, int flags, int first_key, float k_scale, u32 hidden) {
     const bool by_key = SCALES_MASKED_KEYS && flags & MASKED;
+    if (HALF_SCORES && k_scale != last_scale) flags |= NEW_SCALE;
+    last_scale = k_scale;
     const u32 stage = n % STAGES;
     stream.steps.wait_to_write(n);
     Step& step = stream.step[stage];

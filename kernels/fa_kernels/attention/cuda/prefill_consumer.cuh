@@ -129,7 +129,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     header = *(const int2*)&stream.step[step % STAGES];
   };
   const auto next_flags = [&] { return __shfl_sync(ALL_LANES, header.x, 0); };
-  const auto run_step = [&](const int flags) {
+  const auto run_step = [&](const int flags, bool keeps_factors) {
     const u32 stage = n % STAGES;
     if (flags & STARTS_ITEM) {
       stream.items.wait_to_read(++item);
@@ -156,8 +156,10 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     mma_commit();
 
     const Item& rows = stream.item[item % ITEMS];
-    const float k_scale = __int_as_float(header.y);
-    scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
+    if (!keeps_factors) {
+      const float k_scale = __int_as_float(header.y);
+      scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
+    }
     mma_wait<1>();
     pin(product), pin(weights);
     UNROLL
@@ -200,11 +202,11 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   read_header(0);
   for (;;) {
     const int flags = next_flags();
-    run_step(flags);
+    run_step(flags, false);
     if (flags & ENDS_STREAM) return;
     // Most steps have no flags, and get a copy of the code without branches, 30 clocks each.
     if (next_flags()) continue;
-    do run_step(0);
+    do run_step(0, HALF_SCORES);
     while (!next_flags());
   }
 }

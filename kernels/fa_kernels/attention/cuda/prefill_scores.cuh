@@ -142,7 +142,7 @@ struct HalfScores {
   using Products = u32[32];
   u32 pairs[32] = {}, queries[PADDED / 8] = {};
   u32 units = 0, slopes = 0, offsets = 0;  // a half for each row
-  float factor[2], unit[2], offset[2];
+  float factor[2] = {};
 
   INLINE void start_item(const u8* slot) {
     const int row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 16;
@@ -161,7 +161,7 @@ struct HalfScores {
   }
 
   INLINE void set_factors(float first, float second) {
-    float slope[2];
+    float unit[2], slope[2];
     factor[0] = first, factor[1] = second;
     UNROLL
     for (int r = 0; r < 2; r++) {
@@ -172,7 +172,7 @@ struct HalfScores {
       slope[r] = step * __int_as_float(0x78000000 - power);  // step / unit * 2^-14
     }
     units = pack2<f16>(unit[0], unit[1]), slopes = pack2<f16>(slope[0], slope[1]);
-    pin(factor), pin(unit);
+    pin(factor);
   }
 
   INLINE void finish_mma(Products& products, bool, const float*, float) {
@@ -181,10 +181,14 @@ struct HalfScores {
     for (int i = 0; i < 32; i++) pairs[i] = products[i];
   }
 
-  INLINE void hide(int i, bool sees_first, bool sees_second) {
+  static INLINE void keep(u32& pair, bool first, bool second) {
     constexpr u32 HIDDEN = 0xFC00;  // minus infinity
-    if (!sees_first) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x3254);
-    if (!sees_second) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x5410);
+    if (!first) pair = __byte_perm(pair, HIDDEN, 0x3254);
+    if (!second) pair = __byte_perm(pair, HIDDEN, 0x5410);
+  }
+
+  INLINE void hide(int i, bool sees_first, bool sees_second) {
+    keep(pairs[i / 2], sees_first, sees_second);
   }
 
   INLINE void find_maxima(float (&highest)[2]) {
@@ -194,14 +198,16 @@ struct HalfScores {
     const u32 first = MaxHalves()(best[0], best[2]), second = MaxHalves()(best[1], best[3]);
     const u32 own =
         MaxHalves()(__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632));
-    const float2 both = unpack2<f16>(across_row(own, MaxHalves()));
+    const u32 largest = across_row(own, MaxHalves());
+    const float2 both = unpack2<f16>(largest);
     highest[0] = both.x * factor[0], highest[1] = both.y * factor[1];
-    offset[0] = -both.x * unit[0], offset[1] = -both.y * unit[1];
+    asm("{ .reg .b32 negated; neg.f16x2 negated, %1; mul.rn.f16x2 %0, negated, %2; }"
+        : "=r"(offsets)
+        : "r"(largest), "r"(units));
   }
 
   INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
-    const auto kept = [&](int r) { return highest[r] >= anchor[r] ? offset[r] : -INFINITY; };
-    offsets = pack2<f16>(kept(0), kept(1));
+    keep(offsets, highest[0] >= anchor[0], highest[1] >= anchor[1]);
   }
 
   INLINE u32 weights(int i) const {

@@ -29,7 +29,14 @@ struct Item {
 };
 
 // Each producer warp may write one byte of a step's flags. Any of them can ask for a mask.
-enum StepFlags { STARTS_ITEM = 1, MASKED = 0x02020202, ENDS_STREAM = 4, IGNORES_RANGES = 8 };
+// With HALF_SCORES, a step without flags has the K scale of the step before.
+enum StepFlags {
+  STARTS_ITEM = 1,
+  MASKED = 0x02020202,
+  ENDS_STREAM = 4,
+  IGNORES_RANGES = 8,
+  NEW_SCALE = 16
+};
 
 struct alignas(16) Step {
   int flags;

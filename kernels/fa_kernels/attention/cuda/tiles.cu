@@ -7,7 +7,7 @@
 // are NaN. If SCALES_MASKED_KEYS, a second copy of K has a scale for each key.
 //
 // Constants: Model, KV_HEADS, DIM, V_DIM, V_PADDED, CENTRES, HAS_GROUPS, SCALES_MASKED_KEYS,
-// MOST_CHUNKS, FINDS_STATISTICS, and those of hadamard.cuh.
+// STEADY_RANGE, MOST_CHUNKS, FINDS_STATISTICS, and those of hadamard.cuh.
 
 #include "common/cuda/hadamard.cuh"
 #include "common/cuda/hopper.cuh"
@@ -86,6 +86,11 @@ struct Head {
 INLINE float finite_or_zero(float x) { return fabsf(x) < INFINITY ? x : 0.0f; }
 // A cast would saturate an infinity into a plausible number.
 INLINE float finite_or_nan(float x) { return fmaf(x, 0.0f, x); }
+
+// Rounds up to 8 times a power of 16, as numerics.py explains.
+INLINE float steadied(float scale) {
+  return __uint_as_float((__float_as_uint(scale) + 0x00FFFFFF & 0x7E000000) + 0x01000000);
+}
 
 template <bool IS_V> INLINE void find_statistics(const Head& head, int chunk, int chunks) {
   constexpr int WIDTH = IS_V ? V_PADDED : PADDED, LANES = WIDTH / 8, ROWS = THREADS / LANES;
@@ -170,7 +175,7 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
   const auto scale_for = [](float amax) {
     return max_nan(amax * (ROTATION_UNIT / LARGEST_CODE), 0x1p-126f);
   };
-  float x[PARTS][16], amax = 0.0f;
+  float x[PARTS][16], amax = 0.0f, least = INFINITY;  // of the keys' amax
   const auto store_part = [&](u8* codes, int i, float inverse) {
     const u32 offset = swizzled<PADDED, KEYS>(row_of(i), rotated_at() % PADDED / 16);
     *(Vector<u32, 4>*)(codes + flat_tile * (KEYS * PADDED) + offset) = sixteen_codes(x[i], inverse);
@@ -186,19 +191,22 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
       own = same<Code, s8> ? max_nan(own, fabsf(value)) : fmaxf(own, fabsf(value));
     }
     amax = max_nan(amax, own);
+    if (STEADY_RANGE) least = fminf(least, across_rotated_row(own, Max()));
     if constexpr (SCALES_MASKED_KEYS) {
       const float scale = scale_for(across_rotated_row(own, MaxNan()));
       if (rotated_at() % PADDED == 0) p.masked_scales[flat_tile * KEYS + row_of(i)] = scale;
       store_part(p.masked_codes, i, ROTATION_UNIT / scale);
     }
   }
-  __shared__ float maxima[WARPS];
+  __shared__ float2 ranges[WARPS];
   amax = across_lanes<1, 32>(amax, MaxNan());
-  if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = amax;
+  if (STEADY_RANGE) least = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
+  if (threadIdx.x % 32 == 0) ranges[threadIdx.x / 32] = {least, amax};
   __syncthreads();
   UNROLL
-  for (float other : maxima) amax = max_nan(amax, other);
-  const float scale = scale_for(amax);
+  for (float2 other : ranges) least = fminf(least, other.x), amax = max_nan(amax, other.y);
+  const bool is_steady = STEADY_RANGE && least * STEADY_RANGE >= amax;
+  const float scale = is_steady ? steadied(scale_for(amax)) : scale_for(amax);
   if (threadIdx.x == 0) p.k_scales[flat_tile] = scale;
   const float inverse = ROTATION_UNIT / scale;
   UNROLL

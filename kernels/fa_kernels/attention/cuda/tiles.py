@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fa_kernels.attention.numerics import scales_masked_keys
+from fa_kernels.attention.numerics import STEADY_RANGE, has_half_scores, scales_masked_keys
 from fa_kernels.attention.schedule import CUDA_KEYS, MOST_STATISTICS_CHUNKS, statistics_chunks
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.centres import key_centres, used_keys
@@ -56,6 +56,7 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
         "CENTRES": spec.centres_keys,
         "HAS_GROUPS": inputs.key_groups is not None,
         "SCALES_MASKED_KEYS": scales_masked_keys(spec),
+        "STEADY_RANGE": STEADY_RANGE if has_half_scores(spec) else 0,
         "MOST_CHUNKS": MOST_STATISTICS_CHUNKS,
     }
 

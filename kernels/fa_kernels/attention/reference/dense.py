@@ -9,7 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_kernels.attention.numerics import P_REACH, P_SHIFT, has_half_scores, scales_masked_keys
+from fa_kernels.attention.numerics import (
+    P_REACH,
+    P_SHIFT,
+    STEADY_RANGE,
+    has_half_scores,
+    scales_masked_keys,
+)
 from fa_kernels.attention.reference.centres import key_centres
 from fa_kernels.attention.reference.mask import masked_tiles, query_rows, used_keys, visible_keys
 from fa_kernels.attention.schedule import CUDA_ROWS, prefill_tiling
@@ -39,6 +45,7 @@ def attention(spec: AttentionSpec, inputs: DenseInputs, like_cuda: bool) -> tupl
     tiling = prefill_tiling(spec)
     rows, tile = tiling.rows, tiling.keys
     shift = masked = centres = None
+    half_scores = like_cuda and has_half_scores(spec)
     if inputs.k_centre is not None and inputs.k_scale is not None:
         shift = grouped_matmul(q, with_no_centre(inputs.k_centre).to(wide).mT)
         choices = chosen_centres(inputs.k_scale).mT.repeat_interleave(spec.group, 1)
@@ -53,7 +60,8 @@ def attention(spec: AttentionSpec, inputs: DenseInputs, like_cuda: bool) -> tupl
             masked = masked_tiles(
                 inputs, spec.mask.causal, CUDA_ROWS if like_cuda else rows, tiling
             )
-        k = _rounded_by_tile(k, tile, spec.query_dtype)
+        k_scale = _tile_scales(k, tile, spec.query_dtype, half_scores)
+        k = _rounded_under(k, k_scale, spec.query_dtype)
     if spec.quantizes_query:
         q = rounded(q, (-1,), spec.query_dtype)
     if spec.quantizes_values:
@@ -63,8 +71,8 @@ def attention(spec: AttentionSpec, inputs: DenseInputs, like_cuda: bool) -> tupl
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
     chunks, lse = [], []
     for queries in (slice(start, start + step) for start in range(0, q_len, step)):
-        if like_cuda and has_half_scores(spec):
-            scores = _half_scores(q[:, :, queries], k, tile)
+        if half_scores:
+            scores = _half_scores(q[:, :, queries], k, k_scale)
         else:
             scores = grouped_matmul(q[:, :, queries], k.mT)
         if masked is not None:
@@ -113,10 +121,16 @@ def _dequantized(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 def rounded(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """``x`` after a trip through 8 bits, with one scale over ``dims``. Infinities become NaN."""
-    finite = x.isfinite()
+    return _rounded_under(x, _scales(x, dims, dtype), dtype)
+
+
+def _scales(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     limit = 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
-    scale = (x.where(finite, 0).abs().amax(dims, keepdim=True) / limit).clamp_min(2.0**-126)
-    return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(finite, math.nan)
+    return (x.where(x.isfinite(), 0).abs().amax(dims, keepdim=True) / limit).clamp_min(2.0**-126)
+
+
+def _rounded_under(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (saturating_cast(x / scale, dtype).to(x.dtype) * scale).where(x.isfinite(), math.nan)
 
 
 def _rotated(x: Tensor) -> Tensor:
@@ -124,9 +138,14 @@ def _rotated(x: Tensor) -> Tensor:
     return rotated_in_blocks(F.pad(x, (0, width - x.shape[-1])), min(width, ROTATION_BLOCK))
 
 
-def _rounded_by_tile(k: Tensor, tile: int, dtype: torch.dtype) -> Tensor:
+def _tile_scales(k: Tensor, tile: int, dtype: torch.dtype, steadies: bool) -> Tensor:
+    """Repeated for each key."""
     tiles = F.pad(k, (0, 0, 0, -k.shape[2] % tile)).unflatten(2, (-1, tile))
-    return rounded(tiles, (-2, -1), dtype).flatten(2, 3)[:, :, : k.shape[2]]
+    least, scale = _scales(tiles, (-1,), dtype).aminmax(dim=-2)
+    if steadies:
+        steadied = 8 * 16 ** ((scale.double().log2() - 3) / 4).ceil()
+        scale = steadied.to(k.dtype).where(least * STEADY_RANGE >= scale, scale)
+    return scale.repeat_interleave(tile, 2)[:, :, : k.shape[2]]
 
 
 def _by_tile(weights: Tensor, tile: int) -> tuple[Tensor, Tensor]:
@@ -164,8 +183,7 @@ def row_scales(x: Tensor) -> Tensor:
     return (x.nan_to_num(0).abs().amax(-1, keepdim=True) / _TOP_VALUE).clamp_min(2.0**-126)
 
 
-def _half_scores(q: Tensor, k: Tensor, tile: int) -> Tensor:
-    q_scale, k_scale = row_scales(q), _by_tile(row_scales(k).mT, tile)[0].amax(-1)
-    k_scale = k_scale.repeat_interleave(tile, -1)[..., : k.shape[2]]
-    sums = half_sums(q / q_scale, k / k_scale.mT, 4 * q.shape[-1])
-    return sums * q_scale * k_scale.repeat_interleave(q.shape[1] // k.shape[1], 1)
+def _half_scores(q: Tensor, k: Tensor, k_scale: Tensor) -> Tensor:
+    q_scale = row_scales(q)
+    sums = half_sums(q / q_scale, k / k_scale, 4 * q.shape[-1])
+    return sums * q_scale * k_scale.mT.repeat_interleave(q.shape[1] // k.shape[1], 1)
