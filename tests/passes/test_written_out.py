@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from support import numerics, programs
-from support.compiling import explain, explain_on_cpu, random_qkv
+from support.compiling import DEVICE, explain, explain_on_cpu, random_qkv
 
 
 def future(q):
@@ -119,6 +119,65 @@ def test_weights_that_are_returned_keep_the_original_ops():
 
     (site,) = explain(program, *random_qkv()).sites
     assert (site.fused, site.reason) == (False, "the attention weights or logits are used too")
+
+
+def ramp(like, slope, dtype=torch.float32):
+    keys = like.shape[2]
+    return torch.arange(1 - keys, 1, device=like.device).to(dtype) * slope
+
+
+def alibi(like):
+    return ramp(like, 1 / 2 ** torch.arange(1.0, 5, device=like.device).view(4, 1, 1))
+
+
+def filled(logits, q):
+    """As under left padding, the first rows see no key, and so average all."""
+    hidden = future(q) | (torch.arange(q.shape[2], device=q.device) < 3)
+    return logits.masked_fill(hidden, torch.finfo(torch.float16).min)
+
+
+# The bias makes the logits fp32, where fp16's lowest number absorbs nothing.
+BESIDE_A_BIAS = {
+    "alibi": (lambda x, q: filled(x + alibi(q), q), True),
+    "subtracted": (lambda x, q: filled(x - ramp(q, -0.25), q), True),
+    "added to the fill": (lambda x, q: filled(x.float(), q) + alibi(q), False),
+    "as low as the fill": (lambda x, q: filled(x + (ramp(q, 0.01) - 65504), q), False),
+    "subtracted down to it": (lambda x, q: filled(x - (ramp(q, 0.01) + 65504), q), False),
+    "two that add up to it": (lambda x, q: filled(x + (y := ramp(q, 0.01) - 32752) + y, q), False),
+    "a reciprocal around zero": (lambda x, q: filled(x + 1 / (ramp(q, 1) + 4.5), q), False),
+    "integers that wrap": (lambda x, q: filled(x + ramp(q, 9, torch.int8).float(), q), False),
+    "from an input": (lambda x, q: filled(x + q[:, :, None, :, 0].float(), q), False),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_BIAS)
+def test_a_small_fill_needs_a_bias_that_is_proven_to_lie_above_it(name):
+    masked, fuses = BESIDE_A_BIAS[name]
+
+    def program(q, k, v):
+        return masked(q @ k.mT * 0.2, q).softmax(-1).to(v.dtype) @ v
+
+    inputs = random_qkv(dtype=torch.float16)
+    report = explain(program, *inputs)
+    assert [site.fused for site in report.sites] == [True] * fuses
+    assert ["need a lower value" in x.reason for x in report.unmatched] == [True] * (not fuses)
+    assert error(report, program, *inputs) < numerics.MODEL_DTYPE
+
+
+def test_mpt_in_fp16_with_left_padding():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 96, "n_heads": 3, "n_layers": 1, "vocab_size": 64}
+    config = transformers.MptConfig(initializer_range=0.1, **sizes)
+    model = transformers.MptModel(config).to(DEVICE, torch.float16).eval()
+    tokens = torch.randint(64, (2, 40), device=DEVICE)
+    mask = (torch.arange(40) >= torch.tensor([[0], [7]])).to(DEVICE, torch.int64)
+
+    def run(tokens, mask):
+        return model(tokens, attention_mask=mask, use_cache=False)[0]
+
+    report = explain(run, tokens, mask, strict=True)
+    assert [(site.fused, site.mask) for site in report.sites] == [(True, "additive")]
+    assert numerics.relative_error(report.output, run(tokens, mask)) < numerics.MODEL_DTYPE
 
 
 def test_snapshot():

@@ -37,7 +37,7 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.softmax import Product, Suspect, product_at
 
-_HIDING_FILL = -9984  # -1e4 in bf16. A logit at or below it weighs nothing beside a real one.
+HIDING_FILL = -9984  # -1e4 in bf16. A logit at or below it weighs nothing beside a real one.
 _MOST_PATHS = 64
 
 
@@ -267,5 +267,5 @@ def _apply(attention: WrittenOut, steps: tuple[_Step, ...]) -> None:
             raise NoMatch("the logits are rearranged before the softmax")
         else:
             attention.masks.append(step)
-    if not all(m.factor <= _HIDING_FILL for m in attention.masks if isinstance(m, Fill)):
+    if not all(m.factor <= HIDING_FILL for m in attention.masks if isinstance(m, Fill)):
         raise NoMatch("masked logits get a value above -1e4, which may not hide them")

@@ -17,8 +17,9 @@ from torch import fx
 from fa_fused.graph.builder import Builder
 from fa_fused.graph.frame import Frame
 from fa_fused.graph.nodes import CONVERT, NoMatch, aten, dtype, is_view, shape, source, value
+from fa_fused.graph.ranges import range_of
 from fa_fused.graph.vocabulary import known_op
-from fa_fused.match.written_out import Bias, Fill
+from fa_fused.match.written_out import HIDING_FILL, Bias, Fill
 
 _ABSORBING = -(2.0**100)
 _NO_WEIGHT = 100  # a logit this far below another has no weight beside it
@@ -30,7 +31,7 @@ def check_masks(masks: list[Bias | Fill]) -> None:
     levels = _levels(masks)
     if any(a - b < _NO_WEIGHT for a, b in itertools.pairwise(levels)):
         raise NoMatch("masked logits get several values that lie close together")
-    if any(isinstance(mask, Bias) for mask in masks):
+    if not _fills_lie_below_biases(masks):
         for fill in filter(_is_moderate, masks):
             if -fill.factor * torch.finfo(dtype(fill.at)).eps < 2 * _TIE:
                 raise NoMatch("beside a bias, masked logits need a lower value, such as -inf")
@@ -49,12 +50,27 @@ def additive_mask(builder: Builder, frame: Frame, masks: list[Bias | Fill]) -> f
     writer = _Writer(builder, value(masks[0].at).device)
     if not any(map(_is_moderate, masks)):
         return writer.sum(masks, tensors)
-    if all(isinstance(mask, Fill) for mask in masks):  # then only their order matters
+    if _fills_lie_below_biases(masks):  # then only their order matters
         ranks = {level: _ABSORBING * 2**rank for rank, level in enumerate(_levels(masks))}
-        return writer.sum(
-            [m._replace(factor=ranks.get(m.factor, m.factor)) for m in masks], tensors
-        )
+        ranked = [
+            m._replace(factor=ranks.get(m.factor, m.factor)) if isinstance(m, Fill) else m
+            for m in masks
+        ]
+        return writer.sum(ranked, tensors)
     return writer.with_absorbing_rows(masks, tensors)
+
+
+def _fills_lie_below_biases(masks: list[Bias | Fill]) -> bool:
+    """Whether no bias is added to a fill, and none can bring a real logit down to one."""
+    biases = [mask for mask in masks if isinstance(mask, Bias)]
+    if not all(isinstance(mask, Fill) for mask in masks[len(biases) :]):
+        return False
+    lowest = 0.0
+    for bias in biases:
+        if (limits := range_of(bias.tensor)) is None:
+            return False
+        lowest += min(bias.factor * edge for edge in limits)
+    return all(fill.factor <= lowest + HIDING_FILL for fill in masks[len(biases) :])
 
 
 def _is_moderate(mask: Bias | Fill) -> bool:
