@@ -89,6 +89,7 @@ def test_every_cuda_kernel_builds_for_sm90():
         {"op": "linear", "backend": "cuda", "rows": 32, "form": "block"},
         {"op": "linear", "backend": "cuda", "rows": 128, "activation": "gelu"},
         {"op": "linear", "backend": "cuda", "rows": 4096, "fast_accum": True},
+        {"op": "quant", "backend": "cuda", "scheme": "token", "producer": "sigmoid"},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.rglob("*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
@@ -101,7 +102,8 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert calls[3]["quant.cu"]["wide_loads"] >= 2
     assert [call["linear.cu"]["spills"] for call in calls[10:13]] == [0, 0, 0]
     assert calls[13]["gemm.cu"]["spills"] == 0
-    assert calls[9]["quant.cu"]["spills"] == 0
+    assert calls[9]["quant.cu"]["spills"] == calls[14]["quant.cu"]["spills"] == 0
+    assert calls[14]["quant.cu"]["wide_loads"] >= 4
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])

@@ -117,13 +117,14 @@ ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("activation", "form", "rows"),
-    [("silu", "row", 2), ("gelu", "block", 40), ("gelu_tanh", "tensor", 9)],
+    [("silu", "row", 2), ("gelu", "block", 40), ("gelu_tanh", "tensor", 9), ("sigmoid", "row", 2)],
 )
 def test_a_gate(backend, activation, form, rows):
     inputs = random_inputs(rows, 272, [304, 304], form, BF16)

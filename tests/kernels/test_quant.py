@@ -105,6 +105,7 @@ PRODUCED = {
     "layer_norm": (Producer("layer_norm", 1e-5), False, True),
     "gelu * x": (Producer("gelu"), True, False),
     "gelu_tanh": (Producer("gelu_tanh"), False, False),
+    "sigmoid * x": (Producer("sigmoid"), True, False),
 }
 
 
@@ -156,6 +157,29 @@ def test_an_activation_after_a_prefix(backend, first, rest, scheme):
     ours = run(backend, x, scheme, given, Producer("gelu"), other, None, None, None, prefix)
     activated = torch.nn.functional.gelu(x.double()) * other
     assert_quantizes(ours, torch.cat([prefix, activated], 1), given)
+
+
+@all_backends
+@pytest.mark.parametrize("scheme", ["static", *DYNAMIC, "group group_size=24"])
+@pytest.mark.parametrize(("dim", "offset"), [(48, 0), (48, 1), (24, 0)])
+def test_a_gate_and_its_input_in_chunks(backend, dim, offset, scheme):
+    """The gate is half of each head of a projection, and the input has its heads first."""
+    gate = torch.randn(3, 7, 6, 2 * dim + offset, device=DEVICE).bfloat16()[..., -dim:]
+    other = torch.randn(3, 6, 7, dim, device=DEVICE).bfloat16().transpose(1, 2)
+    given = 0.01 if scheme == "static" else None
+    ours = run(backend, gate, scheme, given, Producer("sigmoid"), other)
+    assert_quantizes(ours, (gate.double().sigmoid() * other).reshape(21, -1), given)
+
+
+@all_backends
+@pytest.mark.parametrize("scheme", ["tensor", "token"])
+@pytest.mark.parametrize(("first", "width"), [(0, 50), (0, 80), (16, 80)])
+def test_the_sigmoid_of_padding_reaches_no_scale(backend, first, width, scheme):
+    x = torch.full((3, width), -4.0, device=DEVICE)
+    prefix = torch.zeros(3, first, device=DEVICE) if first else None
+    ours = run(backend, x, scheme, None, Producer("sigmoid"), None, None, None, None, prefix)
+    expected = torch.full_like(ours.scales, 1 / (1 + math.exp(4)) / 448)
+    torch.testing.assert_close(ours.scales, expected, rtol=1e-4, atol=0)
 
 
 def assert_quantizes(ours, expected, static_scale):

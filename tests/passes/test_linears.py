@@ -242,6 +242,7 @@ return view(t4[0]), t5""",
 GATES = {
     "up first": (lambda up, gate: up * F.gelu(gate), "gelu * x"),
     "tanh": (lambda gate, up: F.gelu(gate, approximate="tanh") * up, "gelu_tanh * x"),
+    "glu": (lambda gate, up: gate.sigmoid() * up, "sigmoid * x"),
     "in fp32": (lambda gate, up: (F.silu(gate.float()) * up.float()).to(BF16), "silu * x"),
     "stays in fp32": (lambda gate, up: F.silu(gate.float()) * up.float(), None),
     "relu": (lambda gate, up: F.relu(gate) * up, None),

@@ -33,6 +33,9 @@ def quant(target, backend, scheme, producer=None):
     inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
     if producer and producer.kind == "layer_norm":
         inputs = inputs._replace(weight=x.float(), gate=x.float(), shift=x.float())
+    elif producer and producer.kind == "sigmoid":
+        other, gate = x.repeat(4, 2).view(2, 4, 16, 512).chunk(2, 3)
+        inputs = inputs._replace(x=gate, other=other)
     elif producer and not producer.is_norm:
         inputs = inputs._replace(prefix=x)
     outputs = empty_quant_outputs(x.new_empty, inputs, scheme, producer)

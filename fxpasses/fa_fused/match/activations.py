@@ -32,6 +32,7 @@ _ACTIVATIONS = {
     "silu": _X / (1.0 + sympy.exp(-_X)),
     "gelu": 0.5 * _X * (1.0 + sympy.erf(_X * 0.5**0.5)),
     "gelu_tanh": 0.5 * _X * (1.0 + sympy.tanh(0.7978845608028654 * (_X + 0.044715 * _X**3))),
+    "sigmoid": 1.0 / (1.0 + sympy.exp(-_X)),
 }
 _MOST_OPS = 24
 

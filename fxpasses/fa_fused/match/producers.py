@@ -202,7 +202,7 @@ def match_concat(result: fx.Node) -> Produced | None:
 
 
 def match_activation(result: fx.Node) -> Produced | None:
-    """SiLU or GELU, alone or times another tensor."""
+    """SiLU, GELU or a sigmoid, alone or times another tensor."""
     node = _before_casts(result)
     for gated, other in [(node, None), *_operands(node, "mul")]:
         x = only_input(gated) if is_tensor(gated) else None

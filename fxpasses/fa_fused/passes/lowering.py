@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-import sympy
 import torch
 from torch import fx
 
@@ -25,12 +24,14 @@ from fa_fused.match.producers import (
     match_norm,
     with_residual,
 )
+from fa_fused.passes.quant_rows import as_rows, as_runs, in_place, is_dense_view
 from fa_fused.passes.sharing import SHARED
 from fa_kernels.quant.dispatch import fastest_quant, unsupported_quant
 from fa_kernels.quant.op import QUANTIZE
 from fa_kernels.quant.spec import LANE_GROUPS, WIDEST_ROW, Producer
 
 KEEPS_QUANT = "fa_fused_keeps_quant"  # in an attention result's meta: its quant is the site's
+_NOT_IN_ROWS = "its input is not laid out in rows, and Inductor transposes faster"
 
 
 class _Choice(NamedTuple):
@@ -91,25 +92,20 @@ def _lower(builder: Builder, quant: LoneQuant, site: QuantSite, settings: Settin
         raise NoMatch("skip_layers names it")
     choice = _choose(quant, settings)
     made = _producer(quant)
-    if settings.quant_backend == "auto" and quant.codes is not None:
+    is_optional = settings.quant_backend == "auto" and quant.codes is not None
+    if is_optional and quant.codes:
         if not (made or fusability.is_in_memory(quant.x)):
             raise NoMatch("Inductor fuses it with the work before it, which is faster")
         if not fusability.is_read_from_memory(quant.codes):
             raise NoMatch("Inductor fuses it with what uses its codes")
 
     steps = made or Produced(Producer(""), quant.x)
-    x, by_row = steps.x, (steps.x, steps.other, steps.prefix)
-    width = None if steps.prefix else quant.width
-    rows = [operand and _as_rows(builder, operand, width) for operand in by_row]
-    if settings.quant_backend == "auto" and quant.codes is not None:
-        for operand, view in zip(by_row, rows, strict=True):
-            if operand and view and not _is_dense_view(view, operand):
-                raise NoMatch("its input is not laid out in rows, and Inductor transposes faster")
+    x, rows = steps.x, _rows(builder, quant, steps, is_optional)
     options = {"scheme": str(quant.scheme), "backend": choice.backend, "emulate": choice.emulate}
     if made:
         producer = dataclasses.replace(made.producer, rounds=dtype(quant.x) == dtype(x))
         options |= {"producer": producer.kind} | dict(list(vars(producer).items())[1:])
-    by_run = [each and _as_runs(builder, each) for each in (steps.weight, steps.gate, steps.shift)]
+    by_run = [each and as_runs(builder, each) for each in (steps.weight, steps.gate, steps.shift)]
     tensors = rows[0], quant.scale_or_bound, rows[1], *by_run, rows[2]
     node = builder.call_anew(QUANTIZE, *tensors, **options, strict=settings.strict)
     results = quant.results(builder.item(node, 0), builder.item(node, 1))
@@ -128,14 +124,22 @@ def _name(made: Produced) -> str:
     return kind + " * x" * bool(made.other) + " + concat" * bool(made.prefix)
 
 
-def _as_rows(builder: Builder, x: fx.Node, width: int | None = None) -> fx.Node:
-    size = shape(x)[-1] if width is None else sympy.Integer(width)
-    return builder.reshape(x, [sympy.prod(shape(x)) / size, size])
-
-
-def _as_runs(builder: Builder, x: fx.Node) -> fx.Node:
-    is_one_run = all(size == 1 for size in shape(x)[:-1])
-    return builder.reshape(x, shape(x)[-1:]) if is_one_run else _as_rows(builder, x)
+def _rows(
+    builder: Builder, quant: LoneQuant, steps: Produced, is_optional: bool
+) -> list[fx.Node | None]:
+    """``x``, ``other`` and ``prefix``. ``is_optional``: it declines rather than have one copied."""
+    by_row, width = (steps.x, steps.other, steps.prefix), None if steps.prefix else quant.width
+    if steps.producer.kind and not (steps.producer.is_norm or steps.prefix):
+        may_chunk = quant.scheme.group_size in (0, *LANE_GROUPS)
+        if views := in_place(builder, [x for x in by_row if x], quant.width, may_chunk):
+            return [*views, None, None][:3]
+        if is_optional:
+            raise NoMatch(_NOT_IN_ROWS)
+    rows = [operand and as_rows(builder, operand, width) for operand in by_row]
+    pairs = zip(rows, by_row, strict=True)
+    if is_optional and not all(is_dense_view(view, x) for view, x in pairs if view and x):
+        raise NoMatch(_NOT_IN_ROWS)
+    return rows
 
 
 def is_plain_quant(node: fx.Node) -> bool:
@@ -144,10 +148,6 @@ def is_plain_quant(node: fx.Node) -> bool:
     is_by_run = given["weight"] is not None and len(shape(given["weight"])) == 2
     has_more = is_by_run or any(given[name] for name in ("gate", "shift", "prefix"))
     return not has_more and given["producer"] != "layer_norm"
-
-
-def _is_dense_view(rows: fx.Node, x: fx.Node) -> bool:
-    return torch_private.share_memory(value(rows), value(x)) and value(rows).stride(1) == 1
 
 
 def _producer(quant: LoneQuant) -> Produced | None:

@@ -9,6 +9,7 @@ from fa_kernels.quant import reference
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import (
     LANE_GROUPS,
+    PREFIX_STEP,
     WIDEST_ROW,
     Producer,
     QuantInputs,
@@ -51,8 +52,9 @@ def plan_quant(
     """On a CPU, ``triton`` is its interpreter."""
     if backend != "reference" and inputs.x.numel():
         spec, rows = in_rows(plan, inputs, scheme, producer)
-        # Only Triton reads rows that lie in pieces.
-        first = _BACKENDS.index(backend if len(rows.x.shape) == 2 else "triton")
+        # Of rows that lie in chunks, CUDA reads only an activation's, in whole vectors.
+        has_vectors = producer and rows.x is inputs.x and rows.x.shape[-1] % PREFIX_STEP == 0
+        first = _BACKENDS.index(backend if len(rows.x.shape) == 2 or has_vectors else "triton")
         kind = scheme, producer, spec.width, inputs.x.dtype
         if (name := plan.choose("quant", kind, _BACKENDS[first:])) != "reference":
             from fa_kernels.quant.cuda import quantize as cuda

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.quant.spec import Producer, QuantInputs, QuantOutputs
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -77,11 +86,7 @@ def produced(inputs: QuantInputs, producer: Producer, total: Tensor | None) -> T
         values = rms_norm(values, weight, producer.eps, producer.weight_offset)
         values = values if shift is None else values + shift
     else:
-        approximate = "tanh" if producer.kind == "gelu_tanh" else "none"
-        values = x.float()
-        values = (
-            F.silu(values) if producer.kind == "silu" else F.gelu(values, approximate=approximate)
-        )
+        values = _ACTIVATIONS[producer.kind](x.float())
         values = values if other is None else values * other
         values = values if inputs.prefix is None else torch.cat([inputs.prefix, values], 1)
     return values.to(x.dtype) if producer.rounds else values

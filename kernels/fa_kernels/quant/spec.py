@@ -12,11 +12,11 @@ from fa_kernels.quant.scheme import QuantScheme
 from fa_kernels.runtime.buffer import Operand
 
 NORMS = ("rms_norm", "layer_norm")
-PRODUCERS = (*NORMS, "silu", "gelu", "gelu_tanh")
+PRODUCERS = (*NORMS, "silu", "gelu", "gelu_tanh", "sigmoid")
 WIDEST_ROW = 32768  # that a block can hold on chip
 LANE_GROUPS = (16, 32, 64, 128, 256, 512)  # sizes whose amax stays within a warp
 AMAX_PROGRAMS = 1024
-PREFIX_STEP = 16  # no thread's neighbours may lie on both sides of its end
+PREFIX_STEP = 16  # no thread's neighbours may lie on both sides of its end, or of a chunk's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +102,12 @@ def empty_quant_outputs(
 ) -> QuantOutputs:
     x = inputs.x
     has_total = producer is not None and producer.is_norm and inputs.other is not None
-    width = x.shape[1] + inputs.prefix_width
+    if len(x.shape) == 4:
+        rows, width = x.shape[0] * x.shape[1], x.shape[2] * x.shape[3]
+    else:
+        rows, width = x.shape[0], x.shape[1] + inputs.prefix_width
     return QuantOutputs(
-        empty((x.shape[0], width, *x.shape[2:]), dtype=scheme.dtype),
-        empty(scheme.scale_shape(x.shape[:1], width), dtype=torch.float32),
+        empty((rows, width), dtype=scheme.dtype),
+        empty(scheme.scale_shape((rows,), width), dtype=torch.float32),
         empty(x.shape, dtype=x.dtype) if has_total else None,
     )

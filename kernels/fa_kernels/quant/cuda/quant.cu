@@ -22,6 +22,8 @@ struct Params {
   i64 x_strides[2], other_strides[2], prefix_strides[2], steps_by_run[9], weight_stride, rows;
   int blocks_a_scale, partials_a_scale;
   float eps;
+  int inner;
+  i64 chunk_strides[8];  // of x, and of other
 };
 
 // The first blocks start while the kernel before them drains. A line that it has yet to write is

@@ -59,8 +59,8 @@ def _tiling(spec: QuantSpec, elements: int, has_other: bool) -> dict[str, int]:
 def _is_aligned(x: Buffer | None) -> bool:
     if x is None:
         return True
-    row_bytes = x.strides[0] * x.dtype.itemsize if len(x.shape) == 2 and x.shape[0] > 1 else 0
-    return x.strides[-1] == 1 and not x.misalignment and row_bytes % 16 == 0
+    steps = [step * x.dtype.itemsize for step in broadcast_strides(x, 0)[:-1]]
+    return x.strides[-1] == 1 and not x.misalignment and all(step % 16 == 0 for step in steps)
 
 
 def row_constants(spec: QuantSpec, inputs: QuantInputs, elements: int) -> Constants:
@@ -83,6 +83,7 @@ def row_constants(spec: QuantSpec, inputs: QuantInputs, elements: int) -> Consta
         "HAS_SHIFT": shift is not None,
         "BY_RUN": weight is not None and len(weight.shape) == 2,
         "PREFIX": inputs.prefix_width,
+        "CHUNK": x.shape[3] if len(x.shape) == 4 else 0,
         "WEIGHT_OFFSET": float(producer.weight_offset),
         "ROUNDS": producer.rounds,
         "SCOPE": _SCOPES.index(spec.scope),
@@ -97,8 +98,8 @@ def row_params(spec: QuantSpec, inputs: QuantInputs, total: Buffer | None) -> di
         "other": other,
         "weight": weight,
         "total": total,
-        "x_strides": x.stride(),
-        "other_strides": (0, 0) if other is None else other.stride(),
+        "x_strides": x.strides[:2],
+        "other_strides": (0, 0) if other is None else other.strides[:2],
         "weight_stride": 0 if weight is None else weight.strides[0],
         "rows": spec.rows,
         "eps": spec.producer.eps if spec.producer else 0.0,
@@ -113,6 +114,7 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
     blocks_a_scale = blocks // spec.scale_count if spec.scope == "two_pass" else blocks
     partials_a_scale = min(blocks_a_scale, AMAX_PROGRAMS)
     constants = {**row_constants(spec, inputs, elements), **tiling}
+    chunked = (inputs.x, inputs.other) if len(inputs.x.shape) == 4 else (None, None)
     partials = None
     if spec.scope == "two_pass":
         partials = plan.empty([spec.scale_count * partials_a_scale], dtype=torch.float32)
@@ -130,6 +132,8 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
             prefix=inputs.prefix,
             prefix_strides=broadcast_strides(inputs.prefix, 2),
             steps_by_run=[step for steps in inputs.steps_by_run(spec.rows) for step in steps],
+            inner=inputs.x.shape[1],
+            chunk_strides=[step for x in chunked for step in broadcast_strides(x, 4)],
             codes=outputs.codes,
             scales=outputs.scales,
             partials=partials,

@@ -6,7 +6,7 @@
 // Where a scale or a norm spans a row, that run is the row.
 //
 // Constants: those of `row_constants`. `Params` needs the fields of `row_params`, and for a
-// gate, a shift, a weight BY_RUN or a PREFIX those that quant.cu adds.
+// gate, a shift, a weight BY_RUN, a PREFIX or rows in pieces of CHUNK those that quant.cu adds.
 #pragma once
 
 #include "quant/cuda/producers.cuh"
@@ -112,10 +112,15 @@ struct Share {
       row[r] = at.row, column[r] = at.column, exists[r] = at.exists;
       const int own = column[r] - PREFIX;
       const bool is_own = exists[r] && !in_prefix(r);
-      x[r].load(p.x + row[r] * p.x_strides[0], own, p.x_strides[1], is_own, WIDTH - PREFIX);
-      if (HAS_OTHER) {
-        const Model* from = p.other + row[r] * p.other_strides[0];
-        other[r].load(from, own, p.other_strides[1], is_own, WIDTH - PREFIX);
+      if constexpr (CHUNK > 0) {
+        load_from_chunk(x[r], p, p.x, p.chunk_strides, r);
+        if (HAS_OTHER) load_from_chunk(other[r], p, p.other, p.chunk_strides + 4, r);
+      } else {
+        x[r].load(p.x + row[r] * p.x_strides[0], own, p.x_strides[1], is_own, WIDTH - PREFIX);
+        if (HAS_OTHER) {
+          const Model* from = p.other + row[r] * p.other_strides[0];
+          other[r].load(from, own, p.other_strides[1], is_own, WIDTH - PREFIX);
+        }
       }
       if constexpr (PREFIX > 0) {
         const Model* from = p.prefix + row[r] * p.prefix_strides[0];
@@ -132,6 +137,9 @@ struct Share {
         if (PRODUCER < SILU || in_prefix(r)) continue;
         value = activated<PRODUCER>(value);
         if (HAS_OTHER) value *= other[r][i];
+        // The one activation that does not keep the zeros outside the tensor.
+        const bool is_inside = exists[r] && (ALIGNED || column[r] + i < WIDTH);
+        if (PRODUCER == SIGMOID && !HAS_OTHER && !is_inside) value = 0.0f;
       }
     }
     if (NORMS) normalize(p, stores_total);
@@ -140,6 +148,16 @@ struct Share {
   }
 
   INLINE bool in_prefix(int r) const { return PREFIX > 0 && column[r] < PREFIX; }
+
+  // From [outer, inner, chunks, CHUNK], with these four strides.
+  template <class Params> INLINE void load_from_chunk(Words<Model>& to, const Params& p,
+                                                      const Model* from, const i64* strides,
+                                                      int r) const {
+    constexpr u32 SIZE = CHUNK > 0 ? CHUNK : 1;
+    const u32 outer = u32(row[r]) / p.inner, inner = u32(row[r]) - outer * p.inner;
+    from += outer * strides[0] + inner * strides[1] + column[r] / SIZE * strides[2];
+    to.load(from, column[r] % SIZE, strides[3], exists[r], SIZE);
+  }
 
   template <class T, class Params>
   INLINE void load_by_run(Words<T>& to, const Params& p, const T* from, ByRun which, int r) const {

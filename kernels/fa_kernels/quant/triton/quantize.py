@@ -40,6 +40,8 @@ def _activated(x, KIND: tl.constexpr):
         return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 = sigmoid(2y)
         return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "sigmoid":
+        return tl.sigmoid(x)
     else:
         return x * tl.sigmoid(x)
 
@@ -90,6 +92,8 @@ def _produced(
         values = _activated(values, PRODUCER)
         if other is not None:
             values *= others
+        elif PRODUCER == "sigmoid":  # the one activation that does not keep zeros
+            values = tl.where(is_own, values, 0.0)
         if prefix is not None:
             values += _load(prefix, steps[5], inner, rows, columns, valid & ~is_own, 0)
     if ROUNDS:
