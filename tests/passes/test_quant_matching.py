@@ -200,7 +200,10 @@ LOOK_ALIKES = {
     "max without abs": (lambda o: divided(o, o.amax().float() / 448), "also used by `"),
     "scale divided by x": (lambda o: (to_fp8(0.1 / o.float().clamp(min=0.1)), 1.0), "no FP8 quant"),
     "rounded first": (lambda o: (to_fp8((o.float() * 400).round()), 1.0), "no FP8 quant"),
-    "sliced first": (lambda o: programs.per_token(o[..., :8]), "its quant follows a split"),
+    "sliced first": (
+        lambda o: programs.per_token(o[..., :8]),
+        "not split into plain runs of tokens",
+    ),
 }
 
 

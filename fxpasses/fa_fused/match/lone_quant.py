@@ -55,7 +55,7 @@ def match_lone_quant(builder: Builder, node: fx.Node, may_guard: bool) -> LoneQu
     x = _scaled_tensor(node)
     if x is None:
         return None
-    x = _behind_views(x)[-1]
+    x = behind_views(x)[-1]
     if dtype(x) not in MODEL_DTYPES or 0 in shape(x):
         raise NoMatch("its input is empty, or not bfloat16, float16 or float32")
     if may_guard:
@@ -82,7 +82,7 @@ def _called(node: fx.Node) -> LoneQuant:
     given = arguments(node)
     if given["producer"] or not shape(given["x"])[1].is_Integer:
         raise NoMatch
-    chain = _behind_views(given["x"])
+    chain = behind_views(given["x"])
 
     def results(*outputs: fx.Node) -> dict[fx.Node, fx.Node]:
         return {item: outputs[item.args[1]] for item in node.users if item.args[1] != 2}  # type: ignore[index]
@@ -108,7 +108,7 @@ def _scaled_tensor(codes: fx.Node) -> fx.Node | None:
     return whole[0] if whole and shape(node) else None  # type: ignore[return-value]
 
 
-def _behind_views(node: fx.Node) -> list[fx.Node]:
+def behind_views(node: fx.Node) -> list[fx.Node]:
     """``node``, and each tensor before it that holds the same values in the same order."""
     chain = [node]
     while keeps_order(node) or before_widening(node) is not node:

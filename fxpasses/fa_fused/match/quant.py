@@ -75,7 +75,7 @@ def match_quant(
 
     Given the ``codes`` to look for, the tensor may have other uses.
     """
-    views = _views(tensor, layout)
+    views = views_of(tensor, layout)
     uses = [(user, node) for node in views for user in node.users if user not in views]
     paths = [path for user, node in uses if (path := _path_to_cast(user, node, views[node]))]
     path = next((path for path in paths if codes in (None, path.nodes[-1])), None)
@@ -120,7 +120,7 @@ def _quant_along(
         if len(others) > 1:
             raise Unfusable("the output's magnitude is taken more than once")
         magnitude, node = others[0]
-        return _dynamic_quant(scheme, path, _views(magnitude, views[node]), width)
+        return _dynamic_quant(scheme, path, views_of(magnitude, views[node]), width)
     scale = constant(path.scale)
     if scale is None:
         if not is_tensor(path.scale) or any(size != 1 for size in shape(path.scale)):
@@ -130,7 +130,7 @@ def _quant_along(
     return Quant(scheme, codes, path.codes_layout, static_scale=scale)
 
 
-def _views(root: fx.Node, layout: Layout) -> dict[fx.Node, Layout]:
+def views_of(root: fx.Node, layout: Layout) -> dict[fx.Node, Layout]:
     """``root`` and all its views and float casts that hold each element once."""
     views, pending = {root: layout}, [root]
     while pending:

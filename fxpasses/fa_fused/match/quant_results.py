@@ -31,7 +31,11 @@ def quant_results(
         held = arrange(builder, scales, layout)
         if formula.inverse:
             held = builder.call(aten.reciprocal.default, held)
-        # The scale is fp32 already: a trip through 16 bits and back would cost a launch.
-        for node in (holder, *(user for user in holder.users if user.target is CONVERT)):
+        for node in scale_holders(holder):
             results[node] = builder.cast(held, dtype(node))
     return results
+
+
+def scale_holders(first: fx.Node) -> list[fx.Node]:
+    """With its casts: our scale is fp32, and a trip through 16 bits and back costs a launch."""
+    return [first, *(user for user in first.users if user.target is CONVERT)]

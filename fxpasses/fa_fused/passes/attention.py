@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import fx
 
@@ -16,9 +18,11 @@ from fa_fused.graph.nodes import NoMatch, source, value
 from fa_fused.match.attention import attention_nodes
 from fa_fused.match.consent import ends_in_fp8, foreign_quant
 from fa_fused.match.mask import MaskProver
+from fa_fused.match.parts import Part, match_parts
 from fa_fused.match.quant import Quant, Unfusable, match_quant
 from fa_fused.match.quant_results import quant_results, static_scale
 from fa_fused.passes.lowering import KEEPS_QUANT
+from fa_fused.passes.parts import QuantsStayApart, check_profit, part_results
 from fa_fused.passes.sites.base import Candidate
 from fa_fused.passes.sites.dense import DenseCandidate
 from fa_fused.passes.sites.flex import FlexCandidate
@@ -39,6 +43,17 @@ _DENSE_KINDS: dict[object, type[DenseCandidate]] = {
     torch_private.FLEX: FlexCandidate,
     **dict.fromkeys(torch_private.VARLEN_OPS, VarlenCandidate),
 }
+
+
+class _OutputQuant(NamedTuple):
+    quant: Quant | None  # the one to fuse, or that of the first part
+    parts: Sequence[Part] = ()
+    is_only_used_as_fp8: bool = True
+    reasons: tuple[str, ...] = ()  # why there is no quant to fuse
+
+
+def _apart(reason: str, is_only_used_as_fp8: bool = True) -> _OutputQuant:
+    return _OutputQuant(None, (), is_only_used_as_fp8, (reason,))
 
 
 def layer_name(module: str, index: int) -> str:
@@ -89,16 +104,27 @@ class _Fuser:
         return Site(layer, False, None, site.leave_alone(), reason=reason, fallback=fallback), None
 
     def _fuse(self, site: Candidate, layer: str) -> tuple[Site, fx.Node]:
-        policy = site.policy(self._settings)
+        found = self._output_quant(site)
+        if found.quant and not self._settings.fuse_output_quant:
+            found = _apart("fuse_output_quant is off")
+        try:
+            return self._fuse_with(site, layer, found)
+        except QuantsStayApart as miss:
+            return self._fuse_with(site, layer, _apart(str(miss)))
+
+    def _fuse_with(self, site: Candidate, layer: str, found: _OutputQuant) -> tuple[Site, fx.Node]:
+        policy, quant = site.policy(self._settings), found.quant
         target, emulate = self._settings.target_for(value(site.out).device)
-        quant, is_only_used_as_fp8, quant_note = self._output_quant(site)
         proposal = site.describe(self.builder, target, quant.scheme if quant else None)
-        route = site.route(proposal, policy, is_only_used_as_fp8 or proposal.has_fp8_kv)
+        route = site.route(proposal, policy, found.is_only_used_as_fp8 or proposal.has_fp8_kv)
         if route.backend is None:
             raise NoMatch("; ".join(route.fallbacks))
         quant = quant if route.spec.epilogue.quant else None
+        parts = found.parts if quant else ()
+        if parts:
+            check_profit(parts, route)
         # Up to here nodes were only added, so a failure has left the graph's results as they were.
-        node, replacements = self._build(site, quant, route, emulate, policy)
+        node, replacements = self._build(site, quant, parts, route, emulate, policy)
         node.meta[KEEPS_QUANT] = not self._settings.fuse_output_quant
         self.builder.replace(replacements)
         fused = Site(
@@ -107,7 +133,7 @@ class _Fuser:
             backend=route.backend,
             query_dtype=route.spec.query_dtype,
             output_quant=route.spec.epilogue.quant,
-            reason="; ".join((*route.fallbacks, *route.choices, *quant_note)) or None,
+            reason="; ".join((*route.fallbacks, *route.choices, *found.reasons)) or None,
             mask=site.mask,
             fallback=bool(route.fallbacks),
             requested_backend=policy.attention_backend,
@@ -115,31 +141,32 @@ class _Fuser:
         )
         return fused, node
 
-    def _output_quant(self, site: Candidate) -> tuple[Quant | None, bool, tuple[str, ...]]:
-        """The quant to fuse; whether the output is only ever used as FP8; why there is none."""
+    def _output_quant(self, site: Candidate) -> _OutputQuant:
         layout, width = site.output_layout()
         self.builder.read_sizes_from_inputs()
         try:
-            quant = match_quant(site.out, layout, width)
+            if quant := match_quant(site.out, layout, width):
+                return _OutputQuant(quant)
         except NoMatch as miss:
-            return None, isinstance(miss, Unfusable), (str(miss),)
-        if quant is None and ends_in_fp8(site.out):
-            return None, True, ("its quant follows a split, a concat or a gate, and runs apart",)
-        if quant is None and site.has_partial_output and ends_in_fp8(site.out, is_partial=True):
-            return None, True, ("its quant follows a merge with other attention, and runs apart",)
-        if quant is None and (op := foreign_quant(site.out)):
-            return None, False, (_FOREIGN_QUANT.format(op),)
-        if quant is None:
-            is_returned = fusability.is_returned(site.out)
-            return None, False, (LEAVES_GRAPH if is_returned else "no FP8 quant follows",)
-        if not self._settings.fuse_output_quant:
-            return None, True, ("fuse_output_quant is off",)
-        return quant, True, ()
+            return _apart(str(miss), isinstance(miss, Unfusable))
+        try:
+            parts = match_parts(site.out, layout, width)
+            return _OutputQuant(parts[0].quant, parts)
+        except NoMatch as miss:
+            if ends_in_fp8(site.out):
+                return _apart(str(miss))
+        if site.has_partial_output and ends_in_fp8(site.out, is_partial=True):
+            return _apart("its quant follows a merge with other attention, and runs apart")
+        if op := foreign_quant(site.out):
+            return _apart(_FOREIGN_QUANT.format(op), is_only_used_as_fp8=False)
+        reason = LEAVES_GRAPH if fusability.is_returned(site.out) else "no FP8 quant follows"
+        return _apart(reason, is_only_used_as_fp8=False)
 
     def _build(
         self,
         site: Candidate,
         quant: Quant | None,
+        parts: Sequence[Part],
         route: Route,
         emulate: str | None,
         policy: Settings,
@@ -157,7 +184,10 @@ class _Fuser:
             strict=self._settings.strict,
             **({"by_size": True} if _is_open_to_sizes(route, policy) else {}),
         )
-        results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
+        if parts:
+            results = part_results(builder, parts, site.out, out, scales)
+        else:
+            results = quant_results(builder, quant, out, scales) if quant else {site.out: out}
         results |= site.other_results(builder, source(scales))
         return source(scales), {
             old: builder.with_strides_of(new, old) for old, new in results.items()
