@@ -22,6 +22,8 @@ SIZES = {
 }
 DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 64, "vocab_size": 64, "pad_token_id": 0}
 WINDOWED = DECODER | {"sliding_window": 16}
+LATENT = {"num_key_value_heads": 2, "vocab_size": 64, "q_lora_rank": 32, "kv_lora_rank": 32}
+LATENT |= {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 64}
 # name: (class prefix, config, the masks of its two layers, prologue)
 MODELS = {
     "Llama": ("Llama", DECODER, "causal", "rope"),
@@ -91,6 +93,22 @@ def test_every_layer_fuses(name, attention, has_fp8):
         assert not any("40,40]" in graph or "37,37]" in graph for graph in report.graphs)
     limit = numerics.FP8_BOTH if has_fp8 else 2 * numerics.MODEL_DTYPE
     assert numerics.relative_error(report.output, run(inputs)) < limit
+
+
+@pytest.mark.parametrize(
+    ("prefix", "sizes", "reason"),
+    [
+        ("Llama4Text", DECODER | {"moe_layers": [], "intermediate_size_mlp": 64}, "follows RoPE"),
+        ("DeepseekV3", SIZES | LATENT, "comes from `query_states = torch.cat("),
+    ],
+    ids=["Llama 4", "DeepSeek-V3"],
+)
+def test_a_prologue_that_stays_with_inductor_has_its_reason(prefix, sizes, reason):
+    config = getattr(transformers, f"{prefix}Config")(**sizes | {"num_hidden_layers": 1})
+    model = transformers.AutoModel.from_config(config).to(DEVICE, torch.bfloat16).eval()
+    tokens = torch.randint(64, (2, 40), device=DEVICE)
+    (site,) = explain(lambda: model(tokens, use_cache=False)[0], strict=True).sites
+    assert site.fused and reason in site.prologue_reason
 
 
 def test_the_docs_list_these_models():

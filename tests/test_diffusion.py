@@ -21,8 +21,8 @@ MODELS = {
     "Qwen-Image": ([("padding", ALL)] * 2, 2, 14),
     "Wan": ([("none", "norm + rope"), ("none", "norm")], 2, 4),
     "HunyuanVideo": ([("dense", None), *[("ranges", ALL)] * 2], 2, 7),
-    "LTX": ([("none", None), ("additive", "norm")], 2, 3),
-    "CogVideoX": ([("none", None)] * 2, 2, 6),
+    "LTX": ([("none", "norm + rope"), ("additive", "norm")], 2, 3),
+    "CogVideoX": ([("none", ALL)] * 2, 2, 6),
     "SDXL UNet": ([("none", None)] * 2, 2, 9),
 }
 

@@ -48,7 +48,7 @@ def examples():
         "append_to_caches": ((tokens, tokens, *caches, slots, None, None), {}),
         "append_to_buffer": ((tokens, tokens, random(8192), slots, None, None, *views), {}),
         "rope": (rope, rotation),
-        "join_streams": ((q, rope[4], *rope[2:4], q, None, None, None), rotation),
+        "join_streams": ((q, *rope[4:], *rope[2:4], q, *[None] * 4), rotation),
         "rope_and_store": (
             (*rope, v, *caches, None, None, slots),
             rotation | {"place": "position"},

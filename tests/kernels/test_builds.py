@@ -57,6 +57,8 @@ def test_every_kernel_builds_for_sm90():
         {"op": "quant", "backend": "triton", "scheme": "token", "producer": "layer_norm"},
         {"op": "heads", "place": "same", "pairs": 64, "eps": 1e-6, "spans_heads": True},
         {"op": "heads", "place": "same", "pairs": 0, "eps": 1e-6},
+        {"op": "streams", "heads": 32, "dim": 128, "tables": 32, "spans_heads": True},
+        {"op": "streams", "heads": 48, "dim": 64, "tables": 1, "layer_norm": True},
     )
     sources = Path(fa_kernels.__file__).parent.rglob("*.py")
     kernels = {
@@ -68,6 +70,7 @@ def test_every_kernel_builds_for_sm90():
     # The register cap was tuned on Triton 3.6. Under it, 3.8 spills 20 registers.
     assert fp8["spills"] <= (0 if triton.__version__.startswith("3.6") else 96)
     assert (model_dtype["mma"], model_dtype["spills"]) == (["HGMMA"], 0)
+    assert not any(call["heads_kernel"]["spills"] for call in calls if "heads_kernel" in call)
     assert (decode["decode_kernel"]["mma"], decode["decode_kernel"]["spills"]) == (["HMMA"], 0)
 
 

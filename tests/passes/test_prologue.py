@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 from torch._inductor.utils import run_and_get_code
 
 import fa_fused
-from support import numerics, programs
+from support import linears, numerics, programs
 from support.compiling import DEVICE, PLAN, explain, explain_on_cpu, random_qkv
 from support.programs import E4M3
 
@@ -35,6 +35,14 @@ def compact_interleaved(x, cos, sin):
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
 
 
+def one_table(x, cos, sin):
+    """As gpt-fast has it: each product selects its own half of a table of pairs."""
+    pairs, table = x.float().unflatten(-1, (-1, 2)), torch.stack([cos, sin], -1)
+    first = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+    second = pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]
+    return torch.stack([first, second], -1).flatten(3).type_as(x)
+
+
 def partly(rotate):
     return lambda x, cos, sin: torch.cat(
         [rotate(x[..., :24], cos[..., :12], sin[..., :12]), x[..., 24:]], -1
@@ -46,6 +54,12 @@ def backwards(x, cos, sin):
     return torch.cat([a * cos + b * sin, b * cos - a * sin], -1)
 
 
+def two_cosines(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    table = torch.stack([cos, sin, cos * 0.5], -1)
+    return torch.cat([a * table[..., 0] - b * sin, b * table[..., 2] + a * sin], -1)
+
+
 def swapped(x, cos, sin):
     return compact_halves(x, cos, sin).roll(32, -1)
 
@@ -55,6 +69,7 @@ ROPES = {
     "compact halves": compact_halves,
     "interleaved": interleaved,
     "compact interleaved": compact_interleaved,
+    "one table": one_table,
     "partly halves": partly(halves),
     "partly interleaved": partly(compact_interleaved),
 }
@@ -92,8 +107,18 @@ def test_spellings(name, has_norm):
     assert prologue(program, *inputs()) == ("norm + rope" if has_norm else "rope")
 
 
+def test_a_norm_after_the_transpose():
+    def program(qkv, cos, sin, weights):
+        def rotate(x, cos, sin):
+            return halves(F.rms_norm(x, (64,), weights[0], 1e-6), cos, sin)
+
+        return programs.attend(*rotated(rotate, qkv, cos, sin), enable_gqa=True)
+
+    assert prologue(program, *inputs()) == "norm + rope"
+
+
 @pytest.mark.parametrize(
-    "rotate", [backwards, swapped, lambda x, cos, sin: halves(x * 2, cos, sin)]
+    "rotate", [backwards, swapped, two_cosines, lambda x, cos, sin: halves(x * 2, cos, sin)]
 )
 def test_near_misses(rotate):
     def program(qkv, cos, sin, _):
@@ -123,15 +148,21 @@ def test_values_that_come_from_the_rotated_query():
     assert prologue(program, *inputs(3)[:3], cache, torch.arange(3, device=DEVICE)) is None
 
 
-def static_step(qkv, cos, sin, weights, k_cache, v_cache, positions):
-    q, k, v = rotated(compact_halves, qkv, cos, sin, weights)
+def attend_to_static(q, k, v, k_cache, v_cache, positions):
     k_cache[:, :, positions], v_cache[:, :, positions] = k, v
     return programs.attend(q, k_cache, v_cache, enable_gqa=True)
 
 
-def paged_step(qkv, cos, sin, weights, k_cache, v_cache, slots):
-    heads = rotated(compact_halves, qkv[:1], cos[:1], sin[:1], weights)
-    q, k, v = (x[0].transpose(0, 1) for x in heads)
+def static_step(qkv, cos, sin, weights, *cache):
+    return attend_to_static(*rotated(compact_halves, qkv, cos, sin, weights), *cache)
+
+
+def paged_step(qkv, cos, sin, weights, *cache):
+    return attend_to_pages(*rotated(compact_halves, qkv[:1], cos[:1], sin[:1], weights), *cache)
+
+
+def attend_to_pages(q, k, v, k_cache, v_cache, slots):
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     scales = {"k_scale": 0.5, "v_scale": 0.25}
     fa_fused.append_kv(k, v, k_cache, v_cache, slots, **scales)
     tables, lengths = torch.ones_like(slots)[:, None], torch.full_like(slots, 16)
@@ -154,6 +185,51 @@ def test_the_cache_is_written_in_place(step):
     assert numerics.relative_error(report.output, step(*given, *theirs)) < limit
     for cache, expected in zip(ours, theirs, strict=True):
         assert numerics.relative_error(cache.float(), expected.float()) < numerics.MODEL_DTYPE
+
+
+@pytest.mark.parametrize(
+    ("rotate", "expected"),
+    [
+        (one_table, "rope + cache write"),
+        (lambda *given: F.rms_norm(halves(*given), (64,)), "a norm follows RoPE"),
+        (lambda x, *tables: halves(F.layer_norm(x, (64,)), *tables), "or from an RMS norm by head"),
+        (lambda x, *tables: halves(x, *tables) * 0.5, "* 0.5"),
+    ],
+)
+def test_the_report_tells_what_happened_beside_a_cache(rotate, expected):
+    def program(qkv, cos, sin, *cache):
+        return attend_to_static(*rotated(rotate, qkv, cos, sin), *cache)
+
+    given, ours = inputs(3)[:3], caches(static_step)
+    eager = program(*given, *(x.clone() for x in ours))
+    report = explain(program, *given, *ours, strict=True)
+    assert numerics.relative_error(report.output, eager) < 2 * numerics.MODEL_DTYPE
+    assert expected in (report.sites[0].prologue or report.sites[0].prologue_reason)
+
+
+@pytest.mark.parametrize("projections", [1, 3])
+@pytest.mark.parametrize("step", [static_step, paged_step])
+def test_a_linear_knows_that_it_feeds_a_cache_write(step, projections):
+    """It then lets no kernel start early, which would leave decode with little L1."""
+
+    def program(x, weights, cos, sin, *cache):
+        parts = [part for weight in weights for part in linears.linear(x, weight).split(128, -1)]
+        q, k, v = (each.unflatten(2, (2, 64)).transpose(1, 2) for each in parts)
+        attend = attend_to_pages if step is paged_step else attend_to_static
+        out = attend(halves(q, cos, sin), halves(k, cos, sin), v, *cache)
+        return linears.linear(out.reshape(-1, 3, 128), weights[0])
+
+    weights = [
+        linears.random_weight(384 // projections, 128, "row", device="cpu")
+        for _ in range(projections)
+    ]
+    batch = 1 if step is paged_step else 2
+    x, *tables = (each[:batch] for each in inputs(3, "cpu")[:3])
+    arguments = x[..., :128].clone(), weights, *tables, *caches(step, "cpu")
+    report = explain_on_cpu(program, *arguments, target="sm90", strict=True)
+    assert report.sites[0].prologue == "rope + cache write"
+    nodes = re.findall(r"fa_fused\.linear.*", report.graphs[0])
+    assert ["feeds_attention" in node for node in nodes] == [True, False]
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -1,5 +1,6 @@
 """Q and K that are normed, rotated and joined from a text's tokens and an image's."""
 
+import math
 import re
 
 import pytest
@@ -18,7 +19,7 @@ HEADS, DIM = 3, 32
 
 def inputs(batch=2, device=DEVICE):
     """The projections of both streams, the norms' weights, and the angles of all tokens."""
-    text, image = (torch.randn(batch, tokens, 3 * HEADS * DIM) * 3 for tokens in (7, 20))
+    text, image = (torch.randn(batch, tokens, 3 * HEADS * DIM) * 3 + 1 for tokens in (7, 20))
     tensors = [x.bfloat16() for x in (text, image, torch.rand(4, HEADS * DIM) + 0.5)]
     return [x.to(device) for x in (*tensors, torch.rand(27, 1, DIM // 2) * 6)]
 
@@ -35,6 +36,12 @@ def by_token(x, weight):
     return heads(F.rms_norm(x, (HEADS * DIM,), weight, 1e-6))
 
 
+def layer_norm(x, weights, dims=(DIM,)):
+    """Over one head or all."""
+    weight, bias = (each[: math.prod(dims)].view(dims) for each in (weights[0], weights[1] - 1))
+    return F.layer_norm(x, dims, weight, bias)
+
+
 def unbound(x, angles):
     cos, sin = (each.repeat_interleave(2, -1) for each in (angles.cos(), angles.sin()))
     a, b = x.unflatten(3, (-1, 2)).unbind(-1)
@@ -42,11 +49,11 @@ def unbound(x, angles):
 
 
 def as_complex(x, angles, conjugates=False):
-    pairs = torch.view_as_complex(x.float().unflatten(3, (-1, 2)))
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     turned = pairs * torch.polar(torch.ones_like(angles), angles)
     return (
         torch.view_as_real(turned.conj().resolve_conj() if conjugates else turned)
-        .flatten(3)
+        .flatten(-2)
         .to(x.dtype)
     )
 
@@ -57,6 +64,28 @@ def assigned(x, angles, odd_start=1):
     out[..., 0::2] = a * cos - b * sin
     out[..., odd_start::2] = a * sin + b * cos
     return out
+
+
+def by_head_angles(angles):
+    return torch.cat([angles[7:], angles[:20], angles[1:21]], 1)
+
+
+def whole_token(x, angles, compact=False, interleaved=True):
+    """Rotates ``[batch, tokens, heads * dim]``, or as many of its channels as have angles."""
+    cos, sin = (each.flatten(1)[None] for each in (angles.cos(), angles.sin()))
+    x, rest = x[..., : 2 * cos.shape[2]], x[..., 2 * cos.shape[2] :]
+    a, b = x.unflatten(2, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, 2)
+    if compact:
+        out = torch.stack([a * cos - b * sin, a * sin + b * cos], 2 + interleaved).flatten(2)
+    else:
+        cos, sin = (each.repeat_interleave(2, 2) for each in (cos, sin))
+        out = cos * x.float() + sin * torch.stack([-b, a], -1).flatten(2).float()
+    return heads(torch.cat([out, rest.float()], 2).to(x.dtype))
+
+
+def rotated_in_place(x, tokens, angles, rotate=unbound, read=None):
+    x[:, tokens] = rotate(x[:, read or tokens], angles)
+    return x
 
 
 def joined(*streams):
@@ -89,7 +118,80 @@ PROGRAMS = {
     "over all heads": (lambda t, i, w, a: assigned(by_token(i, w[0]), a[7:]), "norm + rope"),
     "over all heads, no rope": (lambda t, i, w, a: by_token(i, w[0]), "norm"),
     "one stream": (lambda t, i, w, a: as_complex(by_head(i, w[0]), a[7:]), "norm + rope"),
+    "angles by head": (
+        lambda t, i, w, a: unbound(by_head(i, w[0]), by_head_angles(a)),
+        "norm + rope",
+    ),
+    "a whole token": (
+        lambda t, i, w, a: whole_token(by_token(i, w[0]).flatten(2), by_head_angles(a)),
+        "norm + rope",
+    ),
+    "a whole token, compact": (
+        lambda t, i, w, a: whole_token(by_token(i, w[0]).flatten(2), by_head_angles(a), True),
+        "norm + rope",
+    ),
+    "a whole token, complex": (
+        lambda t, i, w, a: heads(as_complex(i, by_head_angles(a).flatten(1))),
+        "rope",
+    ),
+    "a whole token, Q and K apart": (
+        lambda t, i, w, a: whole_token(i, by_head_angles(a) * w[0, :16]),
+        "rope",
+    ),
+    "layer norm": (lambda t, i, w, a: unbound(layer_norm(heads(i), w), a[7:]), "norm + rope"),
+    "layer norm over all heads": (
+        lambda t, i, w, a: heads(layer_norm(i, w, (HEADS * DIM,))),
+        "norm",
+    ),
+    "the last are assigned": (
+        lambda t, i, w, a: rotated_in_place(layer_norm(heads(i), w), slice(4, None), a[:16]),
+        ALL,
+    ),
+    "the first are assigned": (
+        lambda t, i, w, a: rotated_in_place(by_head(i, w[0]), slice(-4), a[:16], as_complex),
+        ALL,
+    ),
+    "assigned from other tokens": (
+        lambda t, i, w, a: rotated_in_place(
+            by_head(i, w[0]), slice(-16, None), a[:16], read=slice(16)
+        ),
+        "norm + rope + concat",
+    ),
     # Near misses.
+    "assigned in the middle": (
+        lambda t, i, w, a: rotated_in_place(by_head(i, w[0]), slice(2, 18), a[:16]),
+        "comes from",
+    ),
+    "every other is assigned": (
+        lambda t, i, w, a: rotated_in_place(by_head(i, w[0]), slice(0, None, 2), a[:10]),
+        "comes from",
+    ),
+    "one token is assigned to many": (
+        lambda t, i, w, a: rotated_in_place(by_head(i, w[0]), slice(9), a[:1], read=slice(1)),
+        "comes from",
+    ),
+    "halves of a token": (
+        lambda t, i, w, a: whole_token(i, by_head_angles(a), True, interleaved=False),
+        "channels of different heads",
+    ),
+    "a part of a token": (lambda t, i, w, a: whole_token(i, a[7:], True), "a part of a token"),
+    "a lone layer norm": (lambda t, i, w, a: layer_norm(heads(i), w), "Inductor is as fast"),
+    "layer norm and rms norm": (
+        lambda t, i, w, a: joined(layer_norm(heads(t), w), by_head(i, w[1], 1e-5)),
+        "alike",
+    ),
+    "layer norm over two dimensions": (
+        lambda t, i, w, a: unbound(layer_norm(heads(i), w, (HEADS, DIM)), a[7:]),
+        "comes from",
+    ),
+    "a bias by sample": (
+        lambda t, i, w, a: unbound(by_head(i, w[0]) + heads(t)[:, :1, :1], a[7:]),
+        "from row to row",
+    ),
+    "normed after RoPE": (
+        lambda t, i, w, a: by_head(as_complex(heads(i), a[7:]).flatten(2), w[0]),
+        "a norm follows RoPE",
+    ),
     "two epsilons": (lambda t, i, w, a: joined(by_head(t, w[0], 3.0), by_head(i, w[1])), "alike"),
     "two kinds of norm": (lambda t, i, w, a: joined(by_token(t, w[0]), by_head(i, w[1])), "alike"),
     "one norm": (lambda t, i, w, a: joined(heads(t), by_head(i, w[1])), "alike"),
@@ -102,10 +204,6 @@ PROGRAMS = {
     "written twice": (lambda t, i, w, a: assigned(by_token(i, w[0]), a[7:], 0), "comes from"),
     "every other token": (lambda t, i, w, a: by_token(i, w[0])[:, ::2], "comes from"),
     "a slice in the middle": (lambda t, i, w, a: by_token(i, w[0])[:, 2:9], "comes from"),
-    "angles by head": (
-        lambda t, i, w, a: unbound(by_token(i, w[0]), torch.cat([a[7:], a[:20], a[1:21]], 1)),
-        "from head to head",
-    ),
     "over pairs of tokens": (
         lambda t, i, w, a: F.rms_norm(i.reshape(-1, 10, 192), (192,)).view(-1, 20, HEADS, DIM),
         "neither one head nor all",
@@ -138,7 +236,16 @@ def test_streams(name):
     check(name)
 
 
-@pytest.mark.parametrize("name", ["joined, then rotated", "slices of one norm", "over all heads"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "joined, then rotated",
+        "slices of one norm",
+        "over all heads",
+        "a whole token",
+        "the last are assigned",
+    ],
+)
 @pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (2, True)])
 def test_other_batches(name, batch, dynamic):
     check(name, batch, dynamic=dynamic)
@@ -153,27 +260,62 @@ def test_a_normed_stream_that_is_also_returned_stays_with_inductor():
     assert "has another use" in explain(program, *inputs()).sites[0].prologue_reason
 
 
-def test_snapshot():
-    program = attention(PROGRAMS["no rope"][0])
+def test_an_assignment_to_an_input_reaches_the_caller():
+    def program(q, angles):
+        q[:, :, 4:] = unbound(q[:, :, 4:], angles[:16, 0])
+        return F.scaled_dot_product_attention(q, q, q)
+
+    _, image, _, angles = inputs()
+    ours, theirs = (heads(image[..., :96]).transpose(1, 2).contiguous() for _ in range(2))
+    report = explain(program, ours, angles, strict=True)
+    assert report.sites[0].prologue == "rope + concat"
+    for pair in (report.output, program(theirs, angles)), (ours, theirs):
+        assert numerics.relative_error(*pair) < 2 * numerics.MODEL_DTYPE
+
+
+def launches(name):
+    program = attention(PROGRAMS[name][0])
     (graph,) = explain_on_cpu(program, *inputs(device="cpu"), target="sm90").graphs
-    lines = re.findall(r"fa_fused\.join_streams.*", graph)
+    return re.sub(r"t\d+", "t", "\n".join(re.findall(r"fa_fused\.(?:join_streams|rope).*", graph)))
+
+
+def test_snapshots():
     assert_expected_inline(
-        re.sub(r"t\d+", "t", "\n".join(lines)),
+        launches("no rope"),
         """\
 fa_fused.join_streams(view(t[0]), t, next_x=view(t[0]), next_weight=t, pairs=0, eps=1e-06, emulate='sm90')
 fa_fused.join_streams(view(t[1]), t, next_x=view(t[1]), next_weight=t, pairs=0, eps=1e-06, emulate='sm90')""",
     )
+    assert_expected_inline(
+        launches("a whole token"),
+        """\
+fa_fused.rope(view(t[0]), view(t[1]), view(t), view(t), t, t, pairs=16, interleaved=True, eps=1e-06, spans_heads=True, emulate='sm90')""",
+    )
+    assert_expected_inline(
+        launches("the last are assigned"),
+        """\
+fa_fused.join_streams(t, t, t, next_x=t, next_weight=t, next_bias=t, next_cos=view(t), next_sin=view(t), pairs=16, interleaved=True, eps=1e-05, layer_norm=True, emulate='sm90')
+fa_fused.join_streams(t, t, t, next_x=t, next_weight=t, next_bias=t, next_cos=view(t), next_sin=view(t), pairs=16, interleaved=True, eps=1e-05, layer_norm=True, emulate='sm90')""",
+    )
 
 
 @pytest.mark.parametrize("pairs", [0, 12, 16])
-@pytest.mark.parametrize(("count", "spans_heads"), [(3, False), (3, True), (40, True)])
-def test_the_kernel_agrees_with_reference(count, spans_heads, pairs):
-    x = torch.randn(2, 5, count, DIM, device=DEVICE).bfloat16().transpose(1, 2)
-    weight = torch.randn(count * DIM if spans_heads else DIM, device=DEVICE)
-    angles = torch.rand(1, 1, 5, pairs, device=DEVICE) * 6
+@pytest.mark.parametrize("is_layer_norm", [False, True])
+@pytest.mark.parametrize(
+    ("count", "spans_heads", "tables"),
+    [(3, False, 1), (11, False, 11), (3, True, 3), (40, True, 1)],
+)
+def test_the_kernel_agrees_with_reference(count, spans_heads, tables, is_layer_norm, pairs):
+    """With tables for all heads or for each. The mean is large, so that centred padding shows."""
+    q, k = (torch.randn(2, 2, 2, count, DIM, device=DEVICE) + 3).bfloat16().transpose(2, 3)
+    weight, bias = torch.randn(2, count * DIM if spans_heads else DIM, device=DEVICE)
+    angles = torch.rand(1, tables, 2, pairs, device=DEVICE) * 6
     turns = (angles.cos(), angles.sin()) if pairs else (None, None)
-    tables = Tables(Rotation(pairs, True, True, 0.1, 1.0), *turns, spans_heads)
-    ours, expected = (Write(x, torch.zeros_like(x), "same", None, weight) for _ in range(2))
-    planning.run(write_heads, None, ours, None, None, tables)
-    reference.write_heads(None, expected, None, None, tables)
-    assert numerics.relative_error(ours.out, expected.out) < 0.001
+    rotation = Rotation(pairs, pairs != 12, True, 0.1, 1.0, is_layer_norm, spans_heads)
+    results = []
+    for write in planning.on_tensors(write_heads), reference.write_heads:
+        out = torch.zeros(2, *q.shape, device=DEVICE).bfloat16()
+        writes = Write(q, out[0], "same", bias=bias), Write(k, out[1], "same", weight=weight)
+        write(*writes, None, None, Tables(rotation, *turns))
+        results.append(out)
+    assert numerics.relative_error(*results) < 0.001

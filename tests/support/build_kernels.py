@@ -59,7 +59,7 @@ def linear(target, backend, rows, form="row", activation=None, norm=False, fast_
     )
 
 
-def heads(target, place, spans_heads=False, **rotation):
+def heads(target, place, **rotation):
     x, slots = torch.zeros(1, 8, 2, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int64)
     cache, scale = (x.to(programs.E4M3), torch.ones(1)) if place == "slot" else (x, None)
     stored = Write(x, cache, place, scale, x[0, 0, 0])
@@ -67,9 +67,18 @@ def heads(target, place, spans_heads=False, **rotation):
         stored = Write(x, x.byte(), place, x[..., :1], centre=torch.zeros(1, 8, 3, 128))
         yield unpack, x, stored.out, stored.scale, stored.centre
         yield set_centres, x, stored.centre, slots[0]
-    tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1], spans_heads)
+    tables = Tables(Rotation(**rotation), x[:, :1], x[:, :1])
     values = stored._replace(weight=None, centre=None)
     yield write_heads, Write(x, x, "same"), stored, values, slots, tables
+
+
+def streams(target, heads, dim, tables, **rotation):
+    """Q and K of a diffusion model, with fp32 tables for that many heads."""
+    x = torch.zeros(1, 16, heads, dim, dtype=torch.bfloat16).transpose(1, 2)
+    table = torch.zeros(1, 16, tables, dim).transpose(1, 2)
+    rotation, weight = Rotation(dim // 2, True, eps=1e-6, **rotation), x.new_zeros(heads * dim)
+    write = Write(x, x, "same", weight=weight, bias=weight if rotation.layer_norm else None)
+    yield write_heads, write, write, None, None, Tables(rotation, table, table)
 
 
 def attention(

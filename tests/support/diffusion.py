@@ -67,10 +67,12 @@ def _ltx():
 
 def _cogvideox():
     sizes = {"sample_width": 8, "sample_height": 8, "sample_frames": 9, "max_text_seq_length": 24}
+    sizes["use_rotary_positional_embeddings"] = True
     model = diffusers.CogVideoXTransformer3DModel(
         num_layers=2, text_embed_dim=32, time_embed_dim=32, **HEADS, **sizes
     )
-    return model, _random(2, 3, 16, 8, 8), {}
+    angles = torch.rand(48, 32, device=DEVICE).repeat_interleave(2, 1) * 6
+    return model, _random(2, 3, 16, 8, 8), {"image_rotary_emb": (angles.cos(), angles.sin())}
 
 
 def _sdxl():

@@ -28,6 +28,7 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.linear import behind_reshapes
 from fa_fused.match.producers import before_widening
+from fa_fused.match.rope_tables import is_same_table
 from fa_kernels.kv_cache.spec import Rotation
 
 
@@ -50,7 +51,7 @@ class _Term(NamedTuple):
 
 def match_rope(result: fx.Node) -> Rope | None:
     """Its ``x`` may be wider than ``result``: Inductor drops a rounding that is widened again."""
-    return _complex_product(result) or _real_terms(result)
+    return _complex_product(result) or _real_terms(result, False) or _real_terms(result, True)
 
 
 def _complex_product(result: fx.Node) -> Rope | None:
@@ -78,16 +79,17 @@ def _spans_channels(table: fx.Node, product: fx.Node) -> bool:
     return any(size == shape(product)[-1] or not size.is_Integer for size in shape(table)[-1:])
 
 
-def _real_terms(result: fx.Node) -> Rope | None:
+def _real_terms(result: fx.Node, tables_first: bool) -> Rope | None:
+    """``tables_first`` tells the factors of a product apart, where both have its shape."""
     try:
-        tracer = _Tracer(result)
+        tracer = _Tracer(result, tables_first)
+        own = {term.channel == 0: term for term in tracer.terms(result, (0,), False)}
+        if len(own) != 2:
+            return None
         channels = [
             collections.Counter(tracer.terms(result, (c,), False)) for c in range(tracer.dim)
         ]
     except NoMatch:
-        return None
-    own = {term.channel == 0: term for term in channels[0]}
-    if len(own) != 2:
         return None
     x, cos, sin = own[True].x, own[True].table, own[False].table
     if cos is None or sin is None:
@@ -115,17 +117,26 @@ def _channels_of(rope: Rope, dim: int) -> list[collections.Counter[_Term]]:
 class _Tracer:
     """An index covers the dimensions after the result's leading ones, which no op may touch."""
 
-    def __init__(self, result: fx.Node) -> None:
+    def __init__(self, result: fx.Node, tables_first: bool) -> None:
         *self._leading, dim = shape(result)
         if not dim.is_Integer:
             raise NoMatch
         self.dim, self._result, self._in_sum = int(dim), result, False
+        self._last = (result, source(result)) if is_float_cast(result) else (result,)
+        self._tables_first = tables_first
+        self._tables: list[fx.Node] = []
         # Each channel asks the same questions of the same nodes.
         self._trailing = functools.cache(self._trailing_sizes)
         self._shape, self._name = functools.cache(shape), functools.cache(known_op)
         self._arguments, self._narrow = functools.cache(arguments), functools.cache(before_widening)
         self._keeps_order = functools.cache(keeps_order)
+        self._is_cast = functools.cache(is_float_cast)
         self._spans_channels = functools.cache(_spans_channels)
+        self._table = functools.cache(self._first_equal_table)
+
+    def _first_equal_table(self, table: fx.Node) -> fx.Node:
+        self._tables.append(table := before_widening(table))
+        return next(earlier for earlier in self._tables if is_same_table(earlier, table))
 
     def _trailing_sizes(self, node: fx.Node) -> tuple[int, ...] | None:
         leading, trailing = shape(node)[: len(self._leading)], shape(node)[len(self._leading) :]
@@ -137,7 +148,7 @@ class _Tracer:
         if sizes is None:
             raise NoMatch
         is_whole = sizes == (self.dim,)
-        is_below = in_product or not is_whole or node is self._result  # x is not yet reached
+        is_below = in_product or not is_whole or node in self._last  # x is not yet reached
         if name in ("add", "sub", "mul") and not in_product:
             return self._arithmetic(node, index)
         if name == "neg":
@@ -152,7 +163,7 @@ class _Tracer:
                 return self.terms(copied, index, False)  # type: ignore[arg-type]
         if name in ("slice", "select") and not is_whole:
             return self._part(node, index)
-        if is_float_cast(node) and (self._narrow(node) is not node or node is self._result):
+        if self._is_cast(node) and (self._narrow(node) is not node or node is self._result):
             return self.terms(source(node), index, in_product)
         if self._keeps_order(node) and is_below and (inner := self._trailing(source(node))):
             return self.terms(source(node), _reshaped(index, sizes, inner), in_product)
@@ -187,6 +198,7 @@ class _Tracer:
             first, second = self.terms(a, index, False), self.terms(b, index, False)
             self._in_sum = False
             return first + (_negated(second) if self._name(node) == "sub" else second)
+        a, b = (b, a) if self._tables_first else (a, b)
         data, table = (a, b) if self._shape(a) == self._shape(node) else (b, a)
         if (
             len(index) != 1
@@ -195,7 +207,7 @@ class _Tracer:
         ):
             raise NoMatch
         terms = self.terms(data, index, True)
-        return [term._replace(table=self._narrow(table), entry=index[0]) for term in terms]
+        return [term._replace(table=self._table(table), entry=index[0]) for term in terms]
 
     def _concatenated(self, node: fx.Node, index: tuple[int, ...], in_product: bool) -> list[_Term]:
         given = self._arguments(node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from typing import Any, NamedTuple
 
 import sympy
@@ -168,8 +167,7 @@ def is_constant(weight: fx.Node) -> bool:
 def _feeds_attention(node: fx.Node) -> bool:
     """Or a cache write. Quants and later linears are not nodes of ours yet."""
     return any(
-        getattr(user.target, "namespace", None) == LINEAR.namespace
-        or ((is_view(user) or user.target is operator.getitem) and _feeds_attention(user))
+        fusability.is_ours(user) or (fusability.is_free(user) and _feeds_attention(user))
         for user in node.users
     )
 

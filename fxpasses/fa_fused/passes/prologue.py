@@ -24,7 +24,6 @@ from fa_fused.graph.nodes import (
     dtype,
     expression,
     is_tensor,
-    op_name,
     shape,
     source,
     value,
@@ -33,7 +32,8 @@ from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.key_value import static_quant
 from fa_fused.match.producers import match_norm
 from fa_fused.match.rope import match_rope
-from fa_fused.match.streams import real_tables
+from fa_fused.match.rope_tables import is_same_table, real_tables
+from fa_fused.match.streams import StreamMatcher, before_copies
 from fa_fused.passes.streams import fuse_streams
 from fa_kernels.attention.op import ATTENTION, ATTENTION_WITH_LSE
 from fa_kernels.common.layout import power_of_two
@@ -49,8 +49,6 @@ from fa_kernels.kv_cache.spec import Rotation
 
 _DENSE_AXES: Axes = (0, 1, 2, 3)
 _PAGED_AXES: Axes = (None, 1, 0, 2)
-_TABLE_OPS = {"cat", "convert_element_type", "cos", "sin", "index", "repeat"}
-_TABLE_OPS |= {"full", "polar", "view_as_real"}
 
 
 class _Rotated(NamedTuple):
@@ -103,7 +101,11 @@ def _fuse(builder: Builder, attention: fx.Node, route: dict[str, Any]) -> str | 
             return fuse_streams(builder, q, k, route)
         if fusability.is_in_memory(q):
             return None
-        raise NoMatch("Q and the new K are not rotated alike, straight from their projections")
+        StreamMatcher(builder).streams(q, axes)  # it names a step that no kernel of ours has
+        raise NoMatch(
+            "beside a cache, Q and the new K have to be rotated alike, straight from their"
+            " projections or from an RMS norm by head, and no step may have another use"
+        )
     if not (store or is_dense):
         raise NoMatch("no append_kv in this graph writes the cache")
     tensors = {"q": queries.x, "k": keys.x, "cos": queries.cos, "sin": queries.sin}
@@ -144,32 +146,8 @@ def _like(builder: Builder, new: fx.Node, old: fx.Node) -> fx.Node:
 def _are_alike(q: _Rotated, k: _Rotated) -> bool:
     q_shape, k_shape = shape(q.x), shape(k.x)
     is_same_size = (q_shape[0], *q_shape[2:]) == (k_shape[0], *k_shape[2:])
-    tables = _is_same_table(q.cos, k.cos) and _is_same_table(q.sin, k.sin)
+    tables = is_same_table(q.cos, k.cos) and is_same_table(q.sin, k.sin)
     return is_same_size and q.rotation == k.rotation and tables
-
-
-def _is_same_table(a: fx.Node, b: fx.Node) -> bool:
-    """Q and K may each prepare the tables for themselves, in the same way."""
-    pairs = [(a, b)]
-    for a, b in pairs:
-        if a is b:
-            continue
-        is_preparation = fusability.is_free(a) or op_name(a) in _TABLE_OPS
-        (a_form, a_inputs), (b_form, b_inputs) = _form(a), _form(b)
-        if not is_preparation or a_form != b_form:
-            return False
-        pairs += [
-            pair
-            for pair in dict.fromkeys(zip(a_inputs, b_inputs, strict=True))
-            if pair not in pairs
-        ]
-    return True
-
-
-def _form(node: fx.Node) -> tuple[Any, list[fx.Node]]:
-    """The op with all its arguments but the nodes, and those nodes."""
-    inputs: list[fx.Node] = []
-    return (node.target, fx.map_arg((node.args, node.kwargs), inputs.append)), inputs
 
 
 def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
@@ -178,7 +156,7 @@ def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
         return None
     rotation, rank, x, x_axes, weight = rope.rotation, len(shape(result)), rope.x, axes, None
     normed, norm_axes = behind_axis_views(x, axes)
-    if norm := match_norm(normed):
+    if norm := match_norm(before_copies(normed)):
         x, x_axes, weight = norm.x, norm_axes, norm.weight
         eps, offset = norm.producer.eps, norm.producer.weight_offset
         rotation = dataclasses.replace(rotation, eps=eps, weight_offset=offset)
@@ -187,7 +165,7 @@ def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
         return None
     if dtype(x) != dtype(tensor) or not (weight is None or value(weight).is_contiguous()):
         return None
-    cos, sin = real_tables(builder, rope, axes, rank)
+    cos, sin = (arranged(builder, t, axes, rank) for t in real_tables(builder, rope.cos, rope.sin))
     return _Rotated(rotation, arranged(builder, x, x_axes, len(shape(x))), cos, sin, weight)
 
 

@@ -158,24 +158,26 @@ UNPACK = define(
 
 # `Write`, `Tables` and `Rotation` describe the arguments.
 _ROTATED = "Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
-_ROTATION = (
+ROTATION_OPTIONS = (
     "int pairs, bool interleaved=False, bool compact=False, float? eps=None,"
-    " float weight_offset=0.0, bool heads_first=False, str? emulate=None, bool strict=False"
+    " float weight_offset=0.0, bool layer_norm=False, bool spans_heads=False,"
+    " bool heads_first=False, str? emulate=None, bool strict=False"
 )
 ROPE = define(
-    f"rope({_ROTATED}, *, {_ROTATION}) -> (Tensor, Tensor)",
+    f"rope({_ROTATED}, *, {ROTATION_OPTIONS}) -> (Tensor, Tensor)",
     planned(_rope),
     _rope_shapes,
     only_in_graphs=True,
 )
 ROPE_AND_STORE = define(
     f"rope_and_store({_ROTATED}, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k_scale,"
-    f" Tensor? v_scale, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
+    f" Tensor? v_scale, Tensor slots, *, str place, {ROTATION_OPTIONS}) -> Tensor",
     _writing_slots(_rope, 11),
     _rope_shapes,
 )
 ROPE_AND_PACK = define(
-    f"rope_and_pack({_ROTATED}, {_FP8_CACHE}, Tensor slots, *, str place, {_ROTATION}) -> Tensor",
+    f"rope_and_pack({_ROTATED}, {_FP8_CACHE}, Tensor slots, *, str place,"
+    f" {ROTATION_OPTIONS}) -> Tensor",
     planned(_rope),
     _rope_shapes,
 )

@@ -33,8 +33,8 @@ class Rotation:
     """Turns each of the first ``pairs`` pairs (a, b) into (a cos - b sin, b cos + a sin).
 
     A pair is channels i and i + pairs, or if ``interleaved`` 2i and 2i + 1. The tables have an
-    entry for each of those channels, or if ``compact`` for each pair. With an ``eps``, an RMS norm
-    over each head comes first.
+    entry for each of those channels, or if ``compact`` for each pair. With an ``eps``, a norm over
+    each head comes first: an RMS norm, or a LayerNorm.
     """
 
     pairs: int
@@ -42,13 +42,14 @@ class Rotation:
     compact: bool = False
     eps: float | None = None
     weight_offset: float = 0.0
+    layer_norm: bool = False
+    spans_heads: bool = False  # the norm is over a token's heads together, as are weight and bias
 
 
 class Tables(NamedTuple):
     rotation: Rotation
-    cos: Operand  # [batch or 1, 1, tokens or 1, entries]
+    cos: Operand  # [batch or 1, heads or 1, tokens or 1, entries]
     sin: Operand  # both are None if nothing is rotated
-    spans_heads: bool = False  # the norm is over a token's heads together, and so is its weight
 
 
 class Write(NamedTuple):
@@ -69,6 +70,7 @@ class Write(NamedTuple):
     scale: Operand = None  # to divide by: one, or one for each head
     weight: Operand = None  # of the norm
     centre: Operand = None  # dense, and only for the K of an FP8 cache
+    bias: Operand = None  # of the norm
 
     @property
     def packs(self) -> bool:

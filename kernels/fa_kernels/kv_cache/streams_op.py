@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fa_kernels.common.layout import empty_heads
 from fa_kernels.kv_cache.dispatch import plan_writes
+from fa_kernels.kv_cache.op import ROTATION_OPTIONS
 from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.execute import execute
@@ -21,21 +22,22 @@ def _plan_stream(
     plan: Plan,
     x: Buffer,
     weight: Buffer | None,
+    bias: Buffer | None,
     cos: Buffer | None,
     sin: Buffer | None,
     out: Buffer,
     *,
     pairs: int,
-    spans_heads: bool = False,
     emulate: str | None = None,
     **rotation: Any,
 ) -> None:
-    tables = Tables(Rotation(pairs if cos else 0, **rotation), cos, sin, spans_heads)
-    plan_writes(plan, None, Write(x, out, "same", None, weight), None, None, tables, emulate)
+    tables = Tables(Rotation(pairs if cos else 0, **rotation), cos, sin)
+    write = Write(x, out, "same", weight=weight, bias=bias)
+    plan_writes(plan, None, write, None, None, tables, emulate)
 
 
 def _streams(tensors: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    return [stream for stream in (tensors[:4], tensors[4:]) if stream[0] is not None]
+    return [stream for stream in (tensors[:5], tensors[5:]) if stream[0] is not None]
 
 
 def _empty(*tensors: Any, heads_first: bool = False, **_: Any) -> Tensor:
@@ -55,11 +57,9 @@ def _join(*tensors: Any, heads_first: bool = False, **options: Any) -> Tensor:
 
 # Each stream is normed, rotated if it has tables, and written after the one before it.
 JOIN_STREAMS = define(
-    "join_streams(Tensor x, Tensor? weight, Tensor? cos, Tensor? sin, Tensor? next_x,"
-    " Tensor? next_weight, Tensor? next_cos, Tensor? next_sin, *, int pairs,"
-    " bool interleaved=False, bool compact=False, float? eps=None, float weight_offset=0.0,"
-    " bool spans_heads=False, bool heads_first=False, str? emulate=None, bool strict=False)"
-    " -> Tensor",
+    "join_streams(Tensor x, Tensor? weight, Tensor? bias, Tensor? cos, Tensor? sin,"
+    " Tensor? next_x, Tensor? next_weight, Tensor? next_bias, Tensor? next_cos, Tensor? next_sin,"
+    f" *, {ROTATION_OPTIONS}) -> Tensor",
     _join,
     _empty,
     only_in_graphs=True,

@@ -6,17 +6,24 @@ import torch
 from torch import Tensor
 
 from fa_kernels.kv_cache.reference.fp8_cache import pack, set_free_centre
-from fa_kernels.kv_cache.spec import Tables, Write
+from fa_kernels.kv_cache.spec import Rotation, Tables, Write
 from fa_kernels.quant.reference import cast_without_overflow, rms_norm, saturating_cast
 
 
-def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
-    rotation, cos, sin, spans_heads = tables
-    pairs, values = rotation.pairs, x.to(torch.float32, copy=True)
-    if rotation.eps is not None:
-        rows = x.transpose(1, 2).flatten(2 if spans_heads else 3)
-        values = rms_norm(rows, weight, rotation.eps, rotation.weight_offset)
-        values = values.reshape(x.transpose(1, 2).shape).transpose(1, 2)
+def _normed(write: Write, rotation: Rotation) -> Tensor:
+    if rotation.eps is None:
+        return write.x.to(torch.float32, copy=True)
+    by_token = write.x.transpose(1, 2)
+    rows = by_token.flatten(2 if rotation.spans_heads else 3).float()
+    rows = rows - rows.mean(-1, keepdim=True) if rotation.layer_norm else rows
+    rows = rms_norm(rows, write.weight, rotation.eps, rotation.weight_offset)
+    rows = rows if write.bias is None else rows + write.bias.float()
+    return rows.reshape(by_token.shape).transpose(1, 2)
+
+
+def _rotated(write: Write, tables: Tables) -> Tensor:
+    x, (rotation, cos, sin) = write.x, tables
+    pairs, values = rotation.pairs, _normed(write, rotation)
     if not pairs:
         return cast_without_overflow(values, x.dtype)
     a, b = slice(pairs), slice(pairs, 2 * pairs)
@@ -31,8 +38,8 @@ def _rotated(x: Tensor, weight: Tensor | None, tables: Tables) -> Tensor:
 
 
 def _write(write: Write, slots: Tensor | None, tables: Tables | None) -> None:
-    x, out, place, scale, weight, centre = write
-    values = (_rotated(x, weight, tables) if tables else x).float()
+    x, out, place, scale, _, centre, _ = write
+    values = (_rotated(write, tables) if tables else x).float()
     if centre is not None and x.shape[2] == 1:
         if place == "run" and slots is not None:
             centre.masked_fill_(slots == 0, 0)

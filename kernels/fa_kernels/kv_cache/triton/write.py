@@ -56,21 +56,22 @@ def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: t
 
 
 @triton.jit
-def _norm_factor(squares, eps, COUNT: tl.constexpr, SPANS: tl.constexpr):
-    """From each head's sum of squares."""
+def _mean(sums, DIM: tl.constexpr, HEADS: tl.constexpr, SPANS: tl.constexpr):
+    """Over the channels of a norm, from each head's sum."""
     if SPANS:
-        squares = tl.broadcast_to(tl.sum(squares, 0, keep_dims=True), squares.shape)
-    return tl.rsqrt(squares * (1.0 / COUNT) + eps)[:, None]
+        sums = tl.broadcast_to(tl.sum(sums, 0, keep_dims=True), sums.shape)
+    return sums * (1.0 / (HEADS * DIM if SPANS else DIM))
 
 
 @triton.jit
 def _write_heads(
-    x, x_strides, out, out_strides, scale, scale_strides, weight, centre, limit,
-    batch, token, tokens, block, slots, cos, cos_stride, sin, sin_stride, eps,
+    x, x_strides, out, out_strides, scale, scale_strides, weight, bias, centre, limit,
+    batch, token, tokens, block, slots, cos, cos_strides, sin, sin_strides, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, PLACE: tl.constexpr, PAGE: tl.constexpr,
     PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, PADDED_REST: tl.constexpr, PACKS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr, LAYER_NORM: tl.constexpr,
+    TABLES_BY_HEAD: tl.constexpr,
 ):  # fmt: skip
     MODEL: tl.constexpr = x.dtype.element_ty
     heads = (block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]).to(tl.int64)
@@ -81,26 +82,46 @@ def _write_heads(
     one = tl.full((1, 1), True, tl.int1)
     if PAIRS > 0:
         a, b = _load_pairs(rows, x_strides[3], valid, PAIRS, PADDED_PAIRS, STEP)
+    if LAYER_NORM:
+        sums = tl.sum(rest, 1)
+        if PAIRS > 0:
+            sums += tl.sum(a + b, 1)
+        mean = _mean(sums, DIM, HEADS, SPANS)[:, None]
+        # The padding has to stay zero, or it would add to the variance.
+        rest = tl.where(valid & (others < DIM), rest - mean, 0.0)
+        if PAIRS > 0:
+            is_pair = valid & (tl.arange(0, PADDED_PAIRS)[None, :] < PAIRS)
+            a, b = tl.where(is_pair, a - mean, 0.0), tl.where(is_pair, b - mean, 0.0)
     if eps is not None:
         squares = tl.sum(rest * rest, 1)
         if PAIRS > 0:
             squares = tl.sum(a * a + b * b, 1) + squares
-        factor = _norm_factor(squares, eps, HEADS * DIM if SPANS else DIM, SPANS)
+        factor = tl.rsqrt(_mean(squares, DIM, HEADS, SPANS) + eps)[:, None]
         rest *= factor
+    has_weight = valid if SPANS else one
     if weight is not None:
-        has_weight = valid if SPANS else one
         if SPANS:
             weight += heads * DIM
         for_rest = tl.load(weight + others, has_weight & (others < DIM), 0.0)
         rest *= for_rest.to(tl.float32) + WEIGHT_OFFSET
+    if bias is not None:
+        if SPANS:
+            bias += heads * DIM
+        rest += tl.load(bias + others, has_weight & (others < DIM), 0.0).to(tl.float32)
     if PAIRS > 0:
         if eps is not None:
             a, b = a * factor, b * factor
         if weight is not None:
             for_a, for_b = _load_pairs(weight, 1, has_weight, PAIRS, PADDED_PAIRS, STEP)
             a, b = a * (for_a + WEIGHT_OFFSET), b * (for_b + WEIGHT_OFFSET)
-        cos_a, cos_b = _load_pairs(cos, cos_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
-        sin_a, sin_b = _load_pairs(sin, sin_stride, one, PAIRS, PADDED_PAIRS, TABLE_STEP)
+        if bias is not None:
+            for_a, for_b = _load_pairs(bias, 1, has_weight, PAIRS, PADDED_PAIRS, STEP)
+            a, b = a + for_a, b + for_b
+        has_table = valid if TABLES_BY_HEAD else one
+        if TABLES_BY_HEAD:
+            cos, sin = cos + heads * cos_strides[1], sin + heads * sin_strides[1]
+        cos_a, cos_b = _load_pairs(cos, cos_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
+        sin_a, sin_b = _load_pairs(sin, sin_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
 
     if PLACE != "same":
@@ -145,14 +166,15 @@ def _write_heads(
     do_not_specialize_on_alignment=["slots"],
 )
 def heads_kernel(
-    q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, q_limit,
-    k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, k_limit,
-    v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, v_limit,
+    q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, q_bias, q_limit,
+    k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, k_bias, k_limit,
+    v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, v_bias, v_limit,
     centre, slots, slots_stride, cos, cos_strides, sin, sin_strides, tokens, eps,
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q_BLOCKS: tl.constexpr,
     KV_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr,
     STEP: tl.constexpr, TABLE_STEP: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, QUANT: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, SPANS: tl.constexpr, LAYER_NORM: tl.constexpr,
+    TABLES_BY_HEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(PDL)
     block, flat_token = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
@@ -165,27 +187,29 @@ def heads_kernel(
     if block < Q_BLOCKS:
         if q is not None:
             _write_heads(
-                q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, None,
-                q_limit, batch, token, tokens, block, slots,
-                cos, cos_strides[3], sin, sin_strides[3], eps,
+                q, q_strides, q_out, q_out_strides, q_scale, q_scale_strides, q_weight, q_bias,
+                None, q_limit, batch, token, tokens, block, slots,
+                cos, cos_strides, sin, sin_strides, eps,
                 Q.heads, Q.dim, tl.constexpr(Q.place), Q.page, PAIRS, PADDED_PAIRS, Q.padded_rest,
-                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS,
+                Q.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS, LAYER_NORM,
+                TABLES_BY_HEAD,
             )  # fmt: skip
     elif block < Q_BLOCKS + KV_BLOCKS:
         _write_heads(
-            k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, centre,
+            k, k_strides, k_out, k_out_strides, k_scale, k_scale_strides, k_weight, k_bias, centre,
             k_limit, batch, token, tokens, block - Q_BLOCKS, slots,
-            cos, cos_strides[3], sin, sin_strides[3], eps,
+            cos, cos_strides, sin, sin_strides, eps,
             K.heads, K.dim, tl.constexpr(K.place), K.page, PAIRS, PADDED_PAIRS, K.padded_rest,
-            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS,
+            K.packs, STEP, TABLE_STEP, WEIGHT_OFFSET, QUANT, BLOCK_HEADS, SPANS, LAYER_NORM,
+            TABLES_BY_HEAD,
         )  # fmt: skip
     elif v is not None:
         _write_heads(
-            v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, None,
+            v, v_strides, v_out, v_out_strides, v_scale, v_scale_strides, v_weight, v_bias, None,
             v_limit, batch, token, tokens, block - Q_BLOCKS - KV_BLOCKS, slots,
             None, 0, None, 0, None,
             V.heads, V.dim, tl.constexpr(V.place), V.page, 0, 1, V.padded_rest,
-            V.packs, 0, 0, 0.0, QUANT, BLOCK_HEADS, False,
+            V.packs, 0, 0, 0.0, QUANT, BLOCK_HEADS, False, False, False,
         )  # fmt: skip
 
 
@@ -201,8 +225,8 @@ class _Shape:
 
 def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape | None]:
     if write is None:
-        return (*[None] * 7, 0), None
-    x, out, place, scale, weight, _ = write
+        return (*[None] * 8, 0), None
+    x, out, place, scale, weight, _, bias = write
     pages, heads, page, dim = out.shape
     x_strides, out_strides = broadcast_strides(x, 4), broadcast_strides(out, 4)[:3]
     limit = pages if place == "slot" else page
@@ -211,7 +235,7 @@ def _arguments(write: Write | None, pairs: int) -> tuple[tuple[Any, ...], _Shape
         heads, dim, place, page * (place == "slot"), power_of_two(dim - 2 * pairs), packs
     )
     scale_strides = broadcast_strides(scale, 4)[:3] if packs else head_stride(scale)
-    return (x, x_strides, out, out_strides, scale, scale_strides, weight, limit), shape
+    return (x, x_strides, out, out_strides, scale, scale_strides, weight, bias, limit), shape
 
 
 def write_heads(
@@ -222,10 +246,15 @@ def write_heads(
     slots: Buffer | None,
     tables: Tables | None,
 ) -> None:
-    """Only Q and K are rotated. Rows of each ``out``, and each ``weight``, are dense."""
-    rotation, cos, sin, spans_heads = tables or Tables(Rotation(0), None, None)
-    block_heads = power_of_two(k.x.shape[1]) if spans_heads else _BLOCK_HEADS
-    warps = min(max(block_heads * power_of_two(k.x.shape[3]) // 2048, 2), 16) if spans_heads else 2
+    """Only Q and K are rotated. Rows of each ``out``, and each weight and bias, are dense."""
+    rotation, cos, sin = tables or Tables(Rotation(0), None, None)
+    tables_by_head = any(table is not None and table.shape[1] > 1 for table in (cos, sin))
+    block_heads, warps = _BLOCK_HEADS, 2
+    if rotation.spans_heads:
+        block_heads = power_of_two(max(k.x.shape[1], q.x.shape[1] if q else 0))
+        # Tables by head take registers for each channel that a warp holds.
+        per_warp = 512 if tables_by_head else 2048
+        warps = min(max(block_heads * power_of_two(k.x.shape[3]) // per_warp, 2), 16)
     writes = zip((q, k, v), (rotation.pairs, rotation.pairs, 0), strict=True)
     arguments, shapes = zip(*(_arguments(*pair) for pair in writes), strict=True)
     blocks = [ceil_div(shape.heads, block_heads) if shape else 0 for shape in shapes]
@@ -240,7 +269,8 @@ def write_heads(
         Q=shapes[0], K=shapes[1], V=shapes[2], Q_BLOCKS=blocks[0], KV_BLOCKS=blocks[1],
         BLOCKS=sum(blocks), PAIRS=rotation.pairs, PADDED_PAIRS=power_of_two(rotation.pairs),
         STEP=step, TABLE_STEP=0 if rotation.compact else step,
-        WEIGHT_OFFSET=rotation.weight_offset, BLOCK_HEADS=block_heads, SPANS=spans_heads,
+        WEIGHT_OFFSET=rotation.weight_offset, BLOCK_HEADS=block_heads, SPANS=rotation.spans_heads,
+        LAYER_NORM=rotation.layer_norm, TABLES_BY_HEAD=tables_by_head,
         QUANT=quant_constant(CACHE_SCHEME if k.packs else QuantScheme("static")),
         num_warps=4 if k.packs else warps,
         debug=k.place in ("position", "run"), sanitize_overflow=False,
