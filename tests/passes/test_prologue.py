@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 from torch._inductor.utils import run_and_get_code
 
 import fa_fused
-from support import linears, numerics, programs
+from support import numerics, programs
 from support.compiling import DEVICE, PLAN, explain, explain_on_cpu, random_qkv
 from support.programs import E4M3
 
@@ -205,31 +205,6 @@ def test_the_report_tells_what_happened_beside_a_cache(rotate, expected):
     report = explain(program, *given, *ours, strict=True)
     assert numerics.relative_error(report.output, eager) < 2 * numerics.MODEL_DTYPE
     assert expected in (report.sites[0].prologue or report.sites[0].prologue_reason)
-
-
-@pytest.mark.parametrize("projections", [1, 3])
-@pytest.mark.parametrize("step", [static_step, paged_step])
-def test_a_linear_knows_that_it_feeds_a_cache_write(step, projections):
-    """It then lets no kernel start early, which would leave decode with little L1."""
-
-    def program(x, weights, cos, sin, *cache):
-        parts = [part for weight in weights for part in linears.linear(x, weight).split(128, -1)]
-        q, k, v = (each.unflatten(2, (2, 64)).transpose(1, 2) for each in parts)
-        attend = attend_to_pages if step is paged_step else attend_to_static
-        out = attend(halves(q, cos, sin), halves(k, cos, sin), v, *cache)
-        return linears.linear(out.reshape(-1, 3, 128), weights[0])
-
-    weights = [
-        linears.random_weight(384 // projections, 128, "row", device="cpu")
-        for _ in range(projections)
-    ]
-    batch = 1 if step is paged_step else 2
-    x, *tables = (each[:batch] for each in inputs(3, "cpu")[:3])
-    arguments = x[..., :128].clone(), weights, *tables, *caches(step, "cpu")
-    report = explain_on_cpu(program, *arguments, target="sm90", strict=True)
-    assert report.sites[0].prologue == "rope + cache write"
-    nodes = re.findall(r"fa_fused\.linear.*", report.graphs[0])
-    assert ["feeds_attention" in node for node in nodes] == [True, False]
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 
 from torch import fx
 
-from fa_fused.common import torch_private
 from fa_fused.graph.nodes import aten, is_view, op_name, source
 
 _OPAQUE_OPS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "convolution")
@@ -23,12 +22,6 @@ def is_free(node: fx.Node) -> bool:
 def _is_opaque(node: fx.Node) -> bool:
     """Whether Inductor can fuse nothing into it."""
     return not op_name(node) or op_name(node) in _OPAQUE_OPS
-
-
-def is_ours(node: fx.Node) -> bool:
-    """An op that writes in place, as to a cache, stands inside a functionalized call."""
-    op = node.args[0] if node.target is torch_private.FUNCTIONALIZED else node.target
-    return getattr(op, "namespace", None) == "fa_fused"
 
 
 def origin(node: fx.Node) -> fx.Node:

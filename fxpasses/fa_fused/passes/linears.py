@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 import sympy
@@ -165,9 +166,10 @@ def is_constant(weight: fx.Node) -> bool:
 
 
 def _feeds_attention(node: fx.Node) -> bool:
-    """Or a cache write. Quants and later linears are not nodes of ours yet."""
+    """A write to a cache may still start early. Quants and later linears are not ours yet."""
     return any(
-        fusability.is_ours(user) or (fusability.is_free(user) and _feeds_attention(user))
+        getattr(user.target, "namespace", None) == LINEAR.namespace
+        or ((is_view(user) or user.target is operator.getitem) and _feeds_attention(user))
         for user in node.users
     )
 

@@ -22,7 +22,7 @@ _ALSO_ELEMENTWISE = ("cat", "convert_element_type", "full", "iota")
 def store_shared_inputs(builder: Builder) -> None:
     readers = collections.Counter(
         origin
-        for node in filter(fusability.is_ours, builder.graph.nodes)
+        for node in filter(_is_ours, builder.graph.nodes)
         for origin in dict.fromkeys(map(fusability.origin, _only_read_by(node)))
     )
     for origin, count in readers.items():
@@ -38,6 +38,11 @@ def _store(builder: Builder, node: fx.Node) -> None:
     # Every user moves: Inductor takes the two for separate memory, and may write one in place.
     for user in users:
         user.replace_input_with(node, builder.reshape(stored, shape(node)))
+
+
+def _is_ours(node: fx.Node) -> bool:
+    op = node.args[0] if node.target is torch_private.FUNCTIONALIZED else node.target
+    return getattr(op, "namespace", None) == "fa_fused"
 
 
 def _only_read_by(node: fx.Node) -> list[fx.Node]:
