@@ -273,6 +273,43 @@ def test_an_optimized_model_and_its_cache():
     assert model.forward is forward and not fa_fused.report_of(model).sites
 
 
+def fused_layers(report):
+    return {site.layer for site in report.sites if site.fused}
+
+
+def test_it_takes_the_settings_that_optimize_was_given_unless_it_has_its_own():
+    model, x = Stack((), ()), states()
+    fa_fused.optimize(model, False, qk_format="int8", skip_layers="blocks.0", **ALWAYS)
+    for each in (model, lambda x: model(x)):
+        sites = fa_fused.compare(each)(x).report.sites
+        assert [site.query_dtype for site in sites] == [torch.bfloat16, torch.int8]
+    sites = fa_fused.compare(model, qk_format="fp8", skip_layers=[])(x).report.sites
+    assert [site.query_dtype for site in sites] == [torch.float8_e4m3fn] * 2
+    fa_fused.optimize(model, False, **PLAN)
+    assert len(fused_layers(fa_fused.compare(model)(x).report)) == 2
+
+
+@pytest.mark.parametrize("pattern", ["attn", "blocks.1.attn"])
+def test_it_skips_the_layers_that_blocks_compiled_one_by_one_skip(pattern, caplog):
+    model, x = Stack((), ()), states()
+    model._repeated_blocks = ["Block"]
+    fa_fused.optimize(model, False, skip_layers=pattern, **ALWAYS)(x)
+    running = fused_layers(fa_fused.report_of(model))
+    assert running == (set() if pattern == "attn" else {"blocks.0.attn"})
+    assert fused_layers(fa_fused.compare(model)(x).report) == running
+    assert not fused_layers(fa_fused.compare(model.blocks[1])(x).report)
+    assert "matches no layer" not in caplog.text
+
+
+def test_parts_that_were_optimized_apart():
+    model, x = Stack((), ()), states()
+    fa_fused.optimize(model.blocks[0], False, skip_layers="attn", **ALWAYS)
+    fa_fused.optimize(model.blocks[1], False, qk_format="int8", **ALWAYS)
+    with pytest.raises(ValueError, match="qk_format='fp8' and 'int8'; pass qk_format"):
+        fa_fused.compare(model)(x)
+    assert fused_layers(fa_fused.compare(model, qk_format="fp8")(x).report) == {"blocks.1.attn"}
+
+
 def test_a_cache_that_a_function_refers_to_stays_as_it_was():
     model, tokens = tiny_decoder(num_hidden_layers=1), torch.randint(64, (1, 9), device=DEVICE)
     cache = model(tokens).past_key_values

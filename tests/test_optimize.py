@@ -262,6 +262,22 @@ def test_a_second_call_a_copy_and_a_pickle_give_the_same():
         assert torch.equal(each.forward(x), expected)
 
 
+def test_a_part_that_was_optimized_first_does_not_keep_the_rest_from_fp8(caplog):
+    model = nn.Sequential(optimized(mlp()), mlp())
+    assert in_fp8(fa_fused.optimize(model, **PLAN)) == {"0.0", "0.2", "1.0", "1.2"}
+    assert not fa_fused.report_of(model).left and not caplog.records
+    fa_fused.optimize(model, fp8=False, **PLAN)
+    assert "keeps the FP8 linears that an earlier optimize gave it" in caplog.text
+
+
+def test_the_users_own_choice_of_torchao_weights_stays():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    model = mlp()
+    quantize_(model[0], Float8WeightOnlyConfig(set_inductor_config=False))
+    assert in_fp8(fa_fused.optimize(model, **PLAN)) == {"0"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [

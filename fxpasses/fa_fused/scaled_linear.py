@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_fused.common.torch_private import scaled_mm
+from fa_fused.common.torch_private import KeepsDtypes, scaled_mm
+from fa_kernels.linear.spec import BLOCK
 
 E4M3 = torch.float8_e4m3fn
-BLOCK = 128
 _HAS_BLOCK_GEMM = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
-class KeepsScales(torch.nn.Module):
-    """A module whose codes and scales follow ``.to(device)``, but not ``.to(dtype)``."""
-
-    fixed_dtypes: tuple[str, ...] = ()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        fixed = [getattr(self, name, None) for name in self.fixed_dtypes]
-
-        def without_cast(x: Tensor) -> Tensor:
-            result = fn(x)
-            is_cast = result.dtype != x.dtype and any(x is each for each in fixed)
-            return x.to(result.device) if is_cast else result
-
-        return super()._apply(without_cast, recurse)
-
-
-class ScaledLinear(KeepsScales):
+class ScaledLinear(KeepsDtypes):
     """``weight_scale`` has one element, one for each output, or one for each block of 128 x 128.
 
     Inputs are quantized with ``input_scale`` if there is one, or else by ``granularity``.

@@ -254,6 +254,8 @@ def test_fine_grained_modules_of_other_kinds_stay():
         FP8Linear(128, 128, (128, 128), scale_fmt="ue8m0"),
         FP8Linear(128, 128, (64, 64)),
     )
+    for linear in (model[0], model[2]):
+        linear.weight_scale_inv.fill_(1)
     before = list(model)
     replaced, left = convert_checkpoint(model)
     assert (replaced, list(left), list(model)) == (0, ["0", "1", "2"], before)
@@ -288,7 +290,7 @@ def test_a_linear_that_torchao_gives_to_mslk_is_named(monkeypatch):
     weight = ao.Float8Tensor.from_hp(model[0].weight, act_quant_kwargs=inputs)
     model[0].weight = nn.Parameter(weight, requires_grad=False)
     monkeypatch.delitem(sys.modules, "mslk", raising=False)
-    assert convert_checkpoint(model) == (0, {}) and is_quantized_checkpoint(model)
+    assert convert_checkpoint(model) == (0, {})
     monkeypatch.setitem(sys.modules, "mslk", types.ModuleType("mslk"))
     monkeypatch.setattr("torchao.utils.is_sm_at_least_90", lambda: True)
     assert "KernelPreference.TORCH" in convert_checkpoint(model).left["0"]

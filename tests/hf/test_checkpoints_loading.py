@@ -1,5 +1,6 @@
-"""`from_pretrained`, on ModelOpt's checkpoints and on fine-grained ones."""
+"""`from_pretrained`, on ModelOpt's, AutoFP8's and fine-grained checkpoints."""
 
+import copy
 import json
 import shutil
 
@@ -13,13 +14,14 @@ from fa_fused.scaled_linear import ScaledLinear
 from support import numerics
 from support.checkpoints import (
     MODELOPT,
+    as_on_a_gpu,
     assert_same_rounding,
     assert_same_tensors,
     load_plainly,
     logits,
     save_fine_grained,
 )
-from support.compiling import DEVICE, explain
+from support.compiling import DEVICE, PLAN, explain
 from support.decoders import tiny_decoder, transformers
 
 ATTENTION = "model.layers.0.self_attn"
@@ -43,6 +45,30 @@ def edit(file, change):
     file.write_text(json.dumps(content)) if is_json else save_file(content, file)
 
 
+def assert_refused(model):
+    def compared(model):
+        return fa_fused.compare(model)(known()[0])
+
+    for call in (fa_fused.hf.make_linears_traceable, fa_fused.optimize, compared):
+        with pytest.raises(
+            ValueError, match=r"without their scales.*fa_fused\.hf\.from_pretrained"
+        ):
+            call(model)
+
+
+def in_autofp8s_format(folder, **changes):
+    """It has the arithmetic of ModelOpt's static FP8, and keeps a cache's scales with attention."""
+    fields = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_scheme": "static"}
+    only_in_the_config(folder)
+    edit(folder / "config.json", lambda config: config.update(quantization_config=fields | changes))
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith(("k_scale", "v_scale"))]:
+            tensors[name.replace(f"{name[-7]}_proj.", "")] = tensors.pop(name)
+
+    edit(folder / "model.safetensors", rename)
+
+
 def only_in_its_own_file(folder):
     edit(folder / "config.json", lambda config: config.pop("quantization_config"))
 
@@ -61,8 +87,10 @@ def sharded(folder):
     (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("change", [only_in_its_own_file, only_in_the_config, sharded])
-def test_modelopt_rounds_as_its_library_does(change, folder):
+@pytest.mark.parametrize(
+    "change", [only_in_its_own_file, only_in_the_config, sharded, in_autofp8s_format]
+)
+def test_static_fp8_rounds_as_modelopt_does(change, folder):
     change(folder)
     model, (tokens, expected) = fa_fused.hf.from_pretrained(folder), known()
     assert_same_rounding(logits(model, tokens), expected)
@@ -123,9 +151,7 @@ def test_a_cache_is_a_plain_cast_only_if_no_layer_has_scales(layers, folder):
 def test_a_model_whose_scales_were_dropped_is_refused(change, folder):
     change(folder)
     model = load_plainly(folder, dtype=torch.bfloat16)
-    assert is_quantized_checkpoint(model)
-    with pytest.raises(ValueError, match=r"without their scales.*fa_fused\.hf\.from_pretrained"):
-        fa_fused.hf.make_linears_traceable(model)
+    assert_refused(model)
 
 
 @pytest.mark.parametrize(
@@ -192,11 +218,82 @@ def test_fine_grained_experts_are_left_to_transformers(tmp_path):
     assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
 
 
-def test_fp8_whose_scales_have_other_names_is_refused(folder):
-    method = {"quant_method": "fp8", "activation_scheme": "static"}
-    edit(folder / "config.json", lambda config: config.update(quantization_config=method))
-    with pytest.raises(ValueError, match="weight_scale tensors, which transformers would drop"):
+def test_a_dequantized_model_is_quantized_anew_with_a_warning_and_saves_as_it_runs(
+    tmp_path, caplog
+):
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    model = load_plainly(save_fine_grained(tmp_path), quantization_config=config).to(DEVICE)
+    tokens = torch.randint(64, (2, 20))
+    expected = logits(model, tokens)
+    fa_fused.optimize(model, **PLAN).save_pretrained(tmp_path / "again")
+    assert "rounds its weights a second time" in caplog.text
+    saved = logits(load_plainly(tmp_path / "again").to(DEVICE), tokens)
+    assert 0 < numerics.relative_error(saved, expected) < numerics.FP8_BOTH
+
+
+def test_autofp8_keeps_its_state_dict_and_refuses_to_save(folder, tmp_path):
+    in_autofp8s_format(folder)
+    model = fa_fused.hf.from_pretrained(folder)
+    assert_same_tensors(model.state_dict(), load_file(folder / "model.safetensors"))
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_autofp8_without_input_scales_finds_one_for_each_input(folder):
+    def drop(tensors):
+        for name in [name for name in tensors if name.endswith("input_scale")]:
+            del tensors[name]
+
+    in_autofp8s_format(folder, activation_scheme="dynamic")
+    edit(folder / "model.safetensors", drop)
+    tensors, name = load_file(folder / "model.safetensors"), f"{ATTENTION}.q_proj"
+    weight = tensors[f"{name}.weight"].float() * tensors[f"{name}.weight_scale"]
+    x = torch.randn(5, weight.shape[1])
+    scale = x.abs().max() / 448
+    expected = ((x / scale).to(torch.float8_e4m3fn).float() * scale) @ weight.T
+    assert_same_rounding(fa_fused.hf.from_pretrained(folder).get_submodule(name)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "extra", "message"),
+    [
+        ({}, {f"{ATTENTION}.kv_scale": torch.ones(())}, "each need a scale of their own"),
+        ({"activation_scheme": "dynamic"}, {}, "input_scale cannot be loaded"),
+        ({"weight_block_size": [128, 128]}, {}, "names its block scales weight_scale"),
+    ],
+)
+def test_autofp8_with_scales_that_would_be_lost_is_refused(fields, extra, message, folder):
+    in_autofp8s_format(folder, **fields)
+    edit(folder / "model.safetensors", lambda tensors: tensors.update(extra))
+    with pytest.raises(ValueError, match=message):
         fa_fused.hf.from_pretrained(folder)
+
+
+def test_autofp8_that_transformers_has_dequantized_is_refused(folder):
+    in_autofp8s_format(folder)
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    assert_refused(load_plainly(folder, quantization_config=config))
+
+
+@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+@pytest.mark.parametrize("junk", [0.01, 0.0, -1.0, float("nan")])
+def test_autofp8_whose_scales_transformers_has_left_unset_is_refused(scheme, junk, folder):
+    in_autofp8s_format(folder, activation_scheme=scheme)
+    with as_on_a_gpu():
+        model = load_plainly(folder)
+    for name, x in model.named_parameters():
+        if "scale" in name:
+            x.data.fill_(junk)  # as if the memory had held this
+    assert_refused(model if junk > 0 else copy.deepcopy(model))
+
+
+def test_scales_that_the_user_has_put_back_are_taken(folder):
+    in_autofp8s_format(folder, activation_scheme="dynamic")
+    with as_on_a_gpu():
+        model = load_plainly(folder)
+    scales = {name: x for name, x in model.state_dict().items() if "scale" in name}
+    model.load_state_dict({name: torch.ones_like(x) for name, x in scales.items()}, strict=False)
+    assert fa_fused.hf.make_linears_traceable(model) == 14
 
 
 def test_any_other_model_loads_as_the_class_that_it_was(tmp_path):

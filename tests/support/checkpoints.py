@@ -43,11 +43,16 @@ def save_compressed(folder, preset="FP8", cache=None, queries=False, dtype=None,
     return folder
 
 
+def as_on_a_gpu():
+    """A context in which transformers keeps fine-grained FP8, and does not dequantize it."""
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    return mock.patch.object(quantizer, "validate_environment")
+
+
 def save_fine_grained(folder, family="Llama", **changes):
     sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
     tiny_decoder(family, num_hidden_layers=1, **sizes | changes).save_pretrained(folder / "plain")
-    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-    with mock.patch.object(quantizer, "validate_environment"):  # which asks for a GPU
+    with as_on_a_gpu():
         config = transformers.FineGrainedFP8Config()
         load_plainly(folder / "plain", quantization_config=config).save_pretrained(folder / "fp8")
     return folder / "fp8"

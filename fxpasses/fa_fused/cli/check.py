@@ -48,7 +48,7 @@ def check(options: argparse.Namespace) -> None:
         is_quantized = options.fp8 != "none" and not source.quantization
         if is_quantized:
             outputs.add("FP8 linears", Call(model, (), given).eager())
-        result = fa_fused.compare(model, **settings | _for_long_prompts(options))(**given)
+        result = fa_fused.compare(model, **_for_long_prompts(options))(**given)
         outputs.add("compiled" + ", with them" * is_quantized, result.report.output)
         if cache := _fp8_cache(model, options, settings, tokens.shape[1]):
             outputs.add(

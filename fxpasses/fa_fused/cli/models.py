@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fa_fused.cli import schemes
 from fa_fused.cli.errors import failing_as
 from fa_fused.cli.sources import Source
-from fa_fused.common import config
+from fa_fused.common import config, recipes
 from fa_fused.optimizing.linears import is_linear, quantize_linears
 from fa_fused.optimizing.regions import blocks_or_whole
-from fa_fused.scaled_linear import BLOCK, ScaledLinear, to_codes
+from fa_fused.scaled_linear import ScaledLinear, to_codes
+from fa_kernels.linear.spec import BLOCK
 
 _STATIC_SCALE = 2.0**-4  # for random weights, whose activations are of about unit size
 
@@ -34,22 +34,22 @@ def settings_for(model: Any) -> dict[str, Any]:
     return {"skip_layers": [*map(fitting, patterns)]}
 
 
-def recipe_of(source: Source, options: argparse.Namespace) -> schemes.Recipe:
+def recipe_of(source: Source, options: argparse.Namespace) -> recipes.Recipe:
     """``--fp8`` overrules the config."""
     if options.fp8 or not source.quantization:
-        return schemes.for_all(schemes.BY_FLAG.get(options.fp8 or "token"))
+        return recipes.for_all(recipes.BY_FLAG.get(options.fp8 or "token"))
     with failing_as("cannot read its quantization_config", "Pass --fp8 to overrule it."):
         try:
-            recipe = schemes.read_recipe(source.quantization)
-        except schemes.UnknownSchemeError as reason:
+            recipe = recipes.read_recipe(source.quantization)
+        except recipes.UnknownSchemeError as reason:
             print(f"Its linears are taken as 16-bit ones, as {reason}.", file=sys.stderr)
-            return schemes.Recipe()
+            return recipes.Recipe()
     found = [*dict.fromkeys(str(x) for _, x in recipe.schemes), *["a cache"] * recipe.has_fp8_cache]
     print(f"Its config has in FP8: {'; '.join(found) or 'nothing'}.", file=sys.stderr)
     return recipe
 
 
-def quantize(model: Any, source: Source, recipe: schemes.Recipe, target: str) -> None:
+def quantize(model: Any, source: Source, recipe: recipes.Recipe, target: str) -> None:
     """In place. It leaves the linears that `optimize` would, such as the head."""
     if not recipe.schemes:
         return
@@ -73,7 +73,7 @@ class _HopperLinear(ScaledLinear):
         return not (self.in_features % (4 * BLOCK) or self.out_features % BLOCK)
 
 
-def _quantized(module: Any, scheme: schemes.Scheme, target: str) -> ScaledLinear:
+def _quantized(module: Any, scheme: recipes.Scheme, target: str) -> ScaledLinear:
     weight = module.weight.detach().float()
     weight = weight if isinstance(module, nn.Linear) else weight.T.contiguous()  # Conv1D
     if scheme.weights == "block":

@@ -90,19 +90,17 @@ class _Transformers:
     def __init__(self, options: argparse.Namespace) -> None:
         with failing_as("transformers is needed", "Install fa-fused with its hf extra."):
             import transformers
+
+            from fa_fused.hf.checkpoints.loading import quantization_of
         self._name = options.model
         self._how = {"dtype": torch.bfloat16, "attn_implementation": options.attention}
         self._config = config = transformers.AutoConfig.from_pretrained(
             options.model, trust_remote_code=False
         )
-        parts = _parts_of(config)
-        for part in parts if options.layers else ():
+        for part in _parts_of(config) if options.layers else ():
             for key, x in _first_layers(vars(part), options.layers).items():
                 setattr(part, key, x)
-        described = (getattr(part, "quantization_config", None) for part in parts)
-        modelopt = _read_json(options.model, "hf_quant_config.json")
-        default = {"quant_method": "modelopt", **modelopt} if modelopt else {}
-        self.quantization = dict(next(filter(None, described), default))
+        self.quantization = quantization_of(options.model, config)
 
     def build(self, device: str) -> Any:
         with failing_as(f"cannot build {self._name}"), torch.device(device):

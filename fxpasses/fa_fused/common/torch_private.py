@@ -338,6 +338,17 @@ def has_keyword_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs)
 
 
+def keyword_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """The forward pre-hooks that take keyword arguments, by their ids."""
+    return {key: module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs}
+
+
+def remove_keyword_pre_hooks(module: torch.nn.Module) -> None:
+    """For hooks whose handles were not kept."""
+    for key in keyword_pre_hooks(module):
+        del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+
+
 @contextlib.contextmanager
 def without_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     names = "_forward_pre_hooks", "_forward_hooks"
@@ -349,6 +360,22 @@ def without_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     finally:
         for attributes, name, hooks in held:
             attributes[name] = hooks
+
+
+class KeepsDtypes(torch.nn.Module):
+    """The tensors that ``fixed_dtypes`` names follow ``.to(device)``, but not ``.to(dtype)``."""
+
+    fixed_dtypes: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        fixed = [getattr(self, name, None) for name in self.fixed_dtypes]
+
+        def without_cast(x: torch.Tensor) -> torch.Tensor:
+            result = fn(x)
+            is_cast = result.dtype != x.dtype and any(x is each for each in fixed)
+            return x.to(result.device) if is_cast else result
+
+        return super()._apply(without_cast, recurse)
 
 
 class DeferredTensor(torch.Tensor):

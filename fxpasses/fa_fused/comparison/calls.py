@@ -26,6 +26,7 @@ class Call:
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.model = model = _unwrapped(model)
         self._held = _behind(model)
+        self.models = [x for x in self._held if isinstance(x, nn.Module)]
         roots = [*self._held, *args, *kwargs.values()]
         found = (x for root in roots if isinstance(root, nn.Module) for x in root.modules())
         self._modules = list({id(x): x for x in found}.values())

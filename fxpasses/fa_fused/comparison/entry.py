@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import glob
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from fa_fused.common.tables import table
 from fa_fused.comparison.calls import Call
 from fa_fused.comparison.metrics import Baseline
 from fa_fused.comparison.runs import Runs
-from fa_fused.compile import patterns
+from fa_fused.compile import kept_settings, patterns
 from fa_kernels.runtime.log import logger
 
 _ROWS_SHOWN = 8
@@ -28,7 +29,8 @@ _QUIET_SECONDS = 5  # before progress is shown
 def compare(model: Callable[..., Any], **settings: Any) -> Callable[..., Comparison]:
     """Returns a function that runs ``model`` as these settings would compile it, and eagerly.
 
-    The model, the arguments and the random state are left as they were.
+    They override those that `optimize` was given for the model. The model, the arguments and the
+    random state are left as they were.
     """
     if not callable(model):
         raise TypeError(f"compare takes a module or a function, not a {type(model).__name__}")
@@ -37,7 +39,13 @@ def compare(model: Callable[..., Any], **settings: Any) -> Callable[..., Compari
     config.checked(settings)
 
     def run(*args: Any, **kwargs: Any) -> Comparison:
-        return Comparison(Call(model, args, kwargs), config.resolve(settings))
+        call = Call(model, args, kwargs)
+        if "transformers" in sys.modules:  # or both sides would agree on the same garbage
+            from fa_fused.hf.checkpoints import check_scales_were_loaded
+
+            for each in call.models:
+                check_scales_were_loaded(each)
+        return Comparison(call, config.resolve(kept_settings.kept(call.models, settings)))
 
     return run
 

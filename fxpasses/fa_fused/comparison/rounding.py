@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fa_fused.common import torch_private
 from fa_fused.graph.nodes import CONVERT, aten
-from fa_fused.scaled_linear import BLOCK
+from fa_kernels.linear.spec import BLOCK
 
 Read = Callable[[fx.Node], Any]  # gives the value of an input
 Compute = Callable[[fx.Node, Read], Any]

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fa_fused.scaled_linear import KeepsScales, from_codes, rounded, to_codes
+from fa_fused.common.torch_private import KeepsDtypes
+from fa_fused.scaled_linear import from_codes, rounded, to_codes
 
 _CACHE_NAMES = "cache", "past_key_values", "past_key_value"
 _ROUNDS_QUERIES = "fa_fused_rounded_queries"
@@ -20,7 +21,7 @@ class CodeStore:
     """A cache whose ``update`` takes and returns FP8 codes."""
 
 
-class ScaledAttention(KeepsScales):
+class ScaledAttention(KeepsDtypes):
     """Goes ahead of a model's own attention class. Each scale is one, or ``[heads, 1, 1]``."""
 
     fixed_dtypes = "q_scale", "k_scale", "v_scale"

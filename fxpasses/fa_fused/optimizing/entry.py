@@ -12,9 +12,10 @@ from torch import nn
 from fa_fused.common import torch_private
 from fa_fused.common.config import Settings
 from fa_fused.common.report import LEFT_ATTRIBUTE
+from fa_fused.compile import kept_settings
 from fa_fused.compile.backend import Backend
-from fa_fused.optimizing.linears import is_linear, quantize_linears
-from fa_fused.optimizing.regions import compile_regions
+from fa_fused.optimizing.linears import has_our_weight, is_linear, quantize_linears
+from fa_fused.optimizing.regions import compile_regions, roots_of_names
 from fa_kernels.runtime.log import warn_once
 
 Model = TypeVar("Model")
@@ -29,9 +30,8 @@ def optimize(model: Model, fp8: bool = True, **settings: Any) -> Model:
     """
     if not isinstance(fp8, bool):
         raise TypeError(f"fp8 must be True or False, not {fp8!r}")
-    backend = Backend(settings)
     for module in _modules_of(model):
-        _optimize(module, fp8, backend)
+        _optimize(module, fp8, settings)
     return model
 
 
@@ -50,26 +50,34 @@ def _modules_of(model: Any) -> list[nn.Module]:
     return [module for each in found for module in _modules_of(each)]
 
 
-def _optimize(model: nn.Module, fp8: bool, backend: Backend) -> None:
+def _optimize(model: nn.Module, fp8: bool, given: dict[str, Any]) -> None:
+    backend = Backend(given)
     settings, name = backend.settings(), type(model).__name__
     left: dict[str, str] = dict(vars(model).get(LEFT_ATTRIBUTE, {}))
-    is_quantized = any(map(_has_torchao_weight, model.modules()))
+    is_quantized, is_dequantized = any(map(_has_users_torchao_weight, model.modules())), False
     if "transformers" in sys.modules:  # only it loads the checkpoints that we read
-        from fa_fused.hf.checkpoints import convert_checkpoint, is_quantized_checkpoint
+        from fa_fused.hf import checkpoints
 
-        left |= convert_checkpoint(model).left
-        is_quantized |= is_quantized_checkpoint(model)
+        left |= checkpoints.convert_checkpoint(model).left
+        is_quantized |= checkpoints.is_quantized_checkpoint(model)
+        is_dequantized = checkpoints.was_dequantized(model)
+        checkpoints.save_as_dequantized(model)
     why_not = _why_not_fp8(model, settings) if fp8 else None
     takes_fp8 = fp8 and not why_not
     regions = compile_regions(model, backend, takes_fp8 and settings.fp8_attention != "never")
+    kept_settings.keep(model, given, regions, roots_of_names(model))
     if takes_fp8 and not is_quantized:
         left = quantize_linears(model, regions)
-        if not any(map(_has_torchao_weight, model.modules())):
-            reasons = collections.Counter(left.values()).most_common(1)
-            why_not = (
-                f"of its linears, most stay because {reasons[0][0]}" if left else "it has none"
+        why_not = _why_none_took_fp8(model, left)
+        if is_dequantized and not why_not:
+            warn_once(
+                f"transformers has dequantized this {name}, so optimize rounds its weights a second"
+                " time, with new scales. To keep an FP8 checkpoint's own, load it with"
+                " fa_fused.hf.from_pretrained; to stay in 16 bits, pass fp8=False"
             )
-    if why_not and not is_quantized:
+    if not takes_fp8 and any(map(has_our_weight, model.modules())):
+        warn_once(f"this {name} keeps the FP8 linears that an earlier optimize gave it")
+    elif why_not and not is_quantized:
         warn_once(f"optimize compiles this {name}, but gives it no FP8 linears: {why_not}")
         left = left or {path: why_not for path, x in model.named_modules() if is_linear(x)}
     elif takes_fp8:
@@ -77,8 +85,16 @@ def _optimize(model: nn.Module, fp8: bool, backend: Backend) -> None:
     vars(model)[LEFT_ATTRIBUTE] = left
 
 
-def _has_torchao_weight(module: nn.Module) -> bool:
-    return any(type(x).__module__.startswith("torchao.") for x in module.parameters(False))
+def _has_users_torchao_weight(module: nn.Module) -> bool:
+    kinds = (type(x).__module__ for x in module.parameters(False))
+    return any(x.startswith("torchao.") for x in kinds) and not has_our_weight(module)
+
+
+def _why_none_took_fp8(model: nn.Module, left: dict[str, str]) -> str | None:
+    if any(map(has_our_weight, model.modules())):
+        return None
+    reasons = collections.Counter(left.values()).most_common(1)
+    return f"of its linears, most stay because {reasons[0][0]}" if left else "it has none"
 
 
 def _why_not_fp8(model: nn.Module, settings: Settings) -> str | None:

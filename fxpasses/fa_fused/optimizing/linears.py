@@ -17,10 +17,15 @@ _CONV1D = "transformers.pytorch_utils.Conv1D"
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 _LAYOUT = {"dtype", "device", "shape", "size"}  # which an FP8 weight tells as the old one did
 _MULTIPLE = 16
+_MARK = "_fa_fused_fp8"  # tells our torchao weights from those that the user chose
 
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or _CONV1D in map(_class_name, type(module).__mro__)
+
+
+def has_our_weight(module: nn.Module) -> bool:
+    return _MARK in vars(module) and type(module.weight) is not nn.Parameter
 
 
 def _class_name(kind: type) -> str:
@@ -36,7 +41,7 @@ def quantize_linears(model: nn.Module, regions: Iterable[nn.Module]) -> dict[str
     owners = collections.Counter(id(x) for m in model.modules() for x in m.parameters(False))
     left = {}
     for name, module in model.named_modules():
-        if not is_linear(module):
+        if not is_linear(module) or has_our_weight(module):
             continue
         if reason := roles.get(module) or _why_unfit(module):
             left[name] = reason
@@ -46,6 +51,7 @@ def quantize_linears(model: nn.Module, regions: Iterable[nn.Module]) -> dict[str
             left[name] = "it is not compiled, and eager FP8 is slower"
         else:
             quantize_weight(module)
+            vars(module)[_MARK] = True
     return left
 
 

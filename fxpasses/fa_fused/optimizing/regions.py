@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fa_fused.common.torch_private import compile_in_place
+from fa_fused.common.torch_private import compile_in_place, is_compiled
 from fa_fused.compile.backend import Backend
 from fa_fused.optimizing.linears import is_linear
 
@@ -15,7 +15,7 @@ from fa_fused.optimizing.linears import is_linear
 def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Module]:
     """Returns the modules that will run compiled. Nothing is traced until their first call."""
     has_generate = hasattr(model, "generate")
-    decoder = next((x for x in model.modules() if hasattr(type(x), "_prefill")), None)
+    decoder = next(filter(_generates, model.modules()), None)
     if has_generate and decoder is not None:
         from fa_fused.hf.generation.entry import compile_generation, compiled_layers
 
@@ -28,6 +28,15 @@ def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Mo
     for region in regions:
         compile_in_place(region, backend)
     return regions
+
+
+def roots_of_names(model: nn.Module) -> set[nn.Module]:
+    """The modules of a compiled model at which a pattern in ``skip_layers`` may start."""
+    return {x for x in model.modules() if _generates(x) or is_compiled(x)}
+
+
+def _generates(module: nn.Module) -> bool:
+    return hasattr(type(module), "_prefill")  # transformers' own class, and no wrapper around it
 
 
 def blocks_or_whole(model: nn.Module) -> list[nn.Module]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _LEAST_AMAX = {torch.bfloat16: 2.0**-100, torch.float16: 2.0**-12}
 
 # After a graph break a linear may run eagerly, and Dynamo then fails inside torchao's dispatch.
 never_start_tracing_in(Float8Tensor.__torch_function__)
+# This is advice to torchao's authors. torch's default hash covers all of such a weight's recipe.
+warnings.filterwarnings("ignore", "Float8Tensor does not implement _stable_hash_for_caching")
 
 
 def quantize_weight(layer: Any) -> None:

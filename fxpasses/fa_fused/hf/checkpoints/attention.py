@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from fa_fused.common import torch_private
-from fa_fused.hf.checkpoints.plain import NotConvertedError, check_fp8_scheme, is_from
+from fa_fused.common.recipes import check_compressed_is_fp8
+from fa_fused.hf.checkpoints.plain import NotConvertedError, compressed_group, is_from
 from fa_fused.hf.kv_scales import cache_argument, round_keys_and_values, round_queries
 
 _HOOKED_ATTENTION = "ct_hooked_attention"
@@ -18,16 +19,16 @@ def is_quantized_attention(module: nn.Module) -> bool:
 
 
 def check_attention(module: Any) -> None:
-    """Raises `NotConvertedError` unless `convert_attention` keeps all that the module does."""
+    """Raises one of `LEFT_ERRORS` unless `convert_attention` keeps all that the module does."""
     inputs = module.quantization_scheme.input_activations
-    check_fp8_scheme(module, inputs)
+    check_compressed_is_fp8(compressed_group(module), "input_activations")
     if inputs.dynamic or inputs.strategy not in ("tensor", "attn_head"):
         raise NotConvertedError("its cache's scales are not static, by tensor or by head")
     if "forward" in vars(module) or cache_argument(type(module)) is None:
         raise NotConvertedError("it has a forward of its own, as under a device_map")
     # A hook that takes keywords sees the library's stand-in for the cache.
-    hooks = vars(module)["_forward_pre_hooks_with_kwargs"]
-    if len(hooks) != 1 or not _librarys_hooks(module):
+    hooks = torch_private.keyword_pre_hooks(module).values()
+    if [is_from(hook, "compressed_tensors.modeling") for hook in hooks] != [True]:
         raise NotConvertedError("it has a hook that takes keyword arguments")
     for part in filter(None, (module.kv_cache, getattr(module, "impl", None))):
         if torch_private.hooks_of(part) or not is_from(part.forward, "compressed_tensors.modeling"):
@@ -35,9 +36,7 @@ def check_attention(module: Any) -> None:
 
 
 def convert_attention(module: Any) -> None:
-    attributes = vars(module)
-    for key in _librarys_hooks(module):
-        del attributes["_forward_pre_hooks"][key], attributes["_forward_pre_hooks_with_kwargs"][key]
+    torch_private.remove_keyword_pre_hooks(module)
     del module.kv_cache, module.quantization_scheme, module.quantization_status
     round_keys_and_values(module)
     if hasattr(module, "impl"):
@@ -45,8 +44,3 @@ def convert_attention(module: Any) -> None:
             module.config._attn_implementation = module.impl._original_impl
         del module.impl
         round_queries(module)
-
-
-def _librarys_hooks(module: nn.Module) -> list[int]:
-    hooks = vars(module)["_forward_pre_hooks"]
-    return [key for key in hooks if is_from(hooks[key], "compressed_tensors.modeling")]

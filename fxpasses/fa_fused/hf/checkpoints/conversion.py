@@ -17,14 +17,10 @@ from fa_fused.hf.checkpoints.decompression import (
     end_decompression,
     undo_idle_offloading,
 )
-from fa_fused.hf.checkpoints.detection import (
-    check_scales_were_loaded,
-    is_quantized,
-    is_torchao,
-    uses_mslk,
-)
+from fa_fused.hf.checkpoints.detection import is_quantized, is_torchao, uses_mslk
+from fa_fused.hf.checkpoints.dropped_scales import check_scales_were_loaded
 from fa_fused.hf.checkpoints.linears import check_weight_is_unread, converted_linear, read_linear
-from fa_fused.hf.checkpoints.plain import NotConvertedError
+from fa_fused.hf.checkpoints.plain import LEFT_ERRORS, NotConvertedError
 from fa_fused.hf.checkpoints.stored import allow_casts, share_input_scales
 
 _MSLK = (
@@ -98,7 +94,7 @@ def sort_modules(
             elif is_quantized(module):
                 _check_linear(model, name, module)
                 linears.setdefault(module, []).append(name)
-        except NotConvertedError as reason:
+        except LEFT_ERRORS as reason:
             left[name] = str(reason)
     # All attention that quantizes its queries shares one setting in the config.
     if any(hasattr(model.get_submodule(name), "impl") for name in left):

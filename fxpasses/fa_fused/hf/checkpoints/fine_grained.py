@@ -17,6 +17,10 @@ METHOD = "fa_fused_fine_grained"
 register_quantization_config(METHOD)(FineGrainedFP8Config)
 
 
+class IsAutoFP8Error(Exception):
+    """That format has the same ``quant_method``, and other names for its scales."""
+
+
 @register_quantizer(METHOD)
 class _Quantizer(FineGrainedFP8HfQuantizer):
     """Raises `NotConvertedError` if some module would need transformers' own kernels."""
@@ -39,13 +43,9 @@ class _Quantizer(FineGrainedFP8HfQuantizer):
 
 
 def _check_scales(files: list[str]) -> None:
-    """AutoFP8's checkpoints have the same ``quant_method``, and other names for their scales."""
     kinds = set()
     for file in (x for x in files if str(x).endswith(".safetensors")):
         with safe_open(file, "pt") as opened:
             kinds |= {key.rpartition(".")[2] for key in opened.keys()}  # noqa: SIM118
     if "weight_scale" in kinds and not kinds & {"weight_scale_inv", "scale"}:
-        raise ValueError(
-            "this FP8 checkpoint has weight_scale tensors, which transformers would drop;"
-            " use a compressed-tensors or a ModelOpt export of the model"
-        )
+        raise IsAutoFP8Error

@@ -7,14 +7,14 @@ import inspect
 import re
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers.integrations.compressed_tensors import CompressedTensorsFP8Linear
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
-from fa_fused.hf.checkpoints.plain import NotConvertedError, check_fp8_scheme, check_plain
+from fa_fused.common.recipes import compressed_scheme, fine_grained_scheme
+from fa_fused.hf.checkpoints.plain import NotConvertedError, check_plain, compressed_group
 from fa_fused.hf.checkpoints.stored import CheckpointLinear, Stored, codes_of, keep_format
-from fa_fused.scaled_linear import BLOCK, E4M3
+from fa_fused.scaled_linear import E4M3
 
 _ZERO_POINTS = "weight_zero_point", "input_zero_point"
 
@@ -23,7 +23,7 @@ class RowWiseLinear(CheckpointLinear, CompressedTensorsFP8Linear):  # type: igno
     """transformers looks for its own class when it puts the scales back into shape for saving."""
 
 
-class Recipe(NamedTuple):
+class Reading(NamedTuple):
     """The granularity of a linear's inputs, and the names of its scales."""
 
     granularity: str
@@ -31,11 +31,11 @@ class Recipe(NamedTuple):
     input_scale: str | None = None
 
 
-def read_linear(module: Any) -> Recipe:
-    """Raises `NotConvertedError` unless the module is known exactly."""
+def read_linear(module: Any) -> Reading:
+    """Raises one of `LEFT_ERRORS` unless the module is known exactly."""
     if isinstance(module, CompressedTensorsFP8Linear):
         check_plain(module, CompressedTensorsFP8Linear, ("weight", "bias", "weight_scale"))
-        return Recipe("token", "weight_scale")
+        return Reading("token", "weight_scale")
     if isinstance(module, FP8Linear):
         return _from_fine_grained(module)
     if isinstance(module, nn.Linear) and hasattr(module, "quantization_scheme"):
@@ -43,38 +43,21 @@ def read_linear(module: Any) -> Recipe:
     raise NotConvertedError(f"it is a {type(module).__name__}, which we have no traceable form of")
 
 
-def _from_compressed_tensors(module: Any) -> Recipe:
-    scheme = module.quantization_scheme
-    weights, inputs = scheme.weights, scheme.input_activations
-    check_fp8_scheme(module, weights, inputs)
+def _from_compressed_tensors(module: Any) -> Reading:
+    scheme = compressed_scheme(compressed_group(module))
     check_plain(module, nn.Linear, ("weight", "bias", "weight_scale", "input_scale", *_ZERO_POINTS))
-    if any(getattr(part, "scale_dtype", None) == torch.uint8 for part in (weights, inputs)):
-        raise NotConvertedError("its scales are powers of two")
-    is_blocked = weights.strategy == "block" and list(weights.block_structure) == [BLOCK, BLOCK]
-    kinds = ("tensor", "token") if inputs.dynamic else ("tensor",)
-    if is_blocked and inputs.dynamic and (inputs.strategy, inputs.group_size) == ("group", BLOCK):
-        granularity = "group"
-    elif weights.strategy in ("tensor", "channel") and inputs.strategy in kinds:
-        granularity = "token" if inputs.strategy == "token" else "tensor"
-    else:
-        raise NotConvertedError(f"weights by {weights.strategy} with inputs by {inputs.strategy}")
-    return Recipe(granularity, "weight_scale", None if inputs.dynamic else "input_scale")
+    return Reading(scheme.inputs, "weight_scale", "input_scale" if scheme.is_static else None)
 
 
-def _from_fine_grained(module: Any) -> Recipe:
+def _from_fine_grained(module: Any) -> Reading:
     check_plain(module, FP8Linear, ("weight", "bias", "weight_scale_inv", "activation_scale"))
     if module.weight.dtype != E4M3:
         raise NotConvertedError(f"its weight is {module.weight.dtype}")
     if module.weight_scale_inv.dtype.itemsize == 1:
         raise NotConvertedError("its scales are powers of two")
-    static = None if module.activation_scale is None else "activation_scale"
-    if module.block_size is None:
-        granularity = "tensor" if static else "token"
-    elif list(module.block_size) == [BLOCK, BLOCK] and not static:
-        granularity = "group"
-    else:
-        raise NotConvertedError(f"its blocks are not {BLOCK} x {BLOCK} with dynamic inputs")
-    return Recipe(granularity, "weight_scale_inv", static)
+    scheme = fine_grained_scheme(module.block_size, module.activation_scale is not None)
+    static = "activation_scale" if scheme.is_static else None
+    return Reading(scheme.inputs, "weight_scale_inv", static)
 
 
 def converted_linear(module: Any, is_decompressed: bool) -> CheckpointLinear:

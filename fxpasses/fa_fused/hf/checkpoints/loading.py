@@ -11,8 +11,9 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from fa_fused.hf.checkpoints import fine_grained, modelopt
-from fa_fused.hf.checkpoints.detection import check_scales_were_loaded
+from fa_fused.common.recipes import is_modelopt
+from fa_fused.hf.checkpoints import exported, fine_grained
+from fa_fused.hf.checkpoints.dropped_scales import check_scales_were_loaded
 from fa_fused.hf.checkpoints.plain import NotConvertedError
 
 _OF_THE_HUB = (
@@ -24,8 +25,8 @@ _OF_THE_HUB = (
 def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_options: Any) -> Any:
     """Loads a transformers model, of the class that its config names.
 
-    ModelOpt and fine-grained FP8 checkpoints keep their FP8 weights and all their scales, on any
-    machine, and come traceable. Any other checkpoint loads as it does in transformers.
+    ModelOpt, AutoFP8 and fine-grained FP8 checkpoints keep their FP8 weights and all their scales,
+    on any machine, and come traceable. Any other checkpoint loads as it does in transformers.
     """
     options = dict(transformers_options)
     hub = {name: options[name] for name in _OF_THE_HUB if name in options}
@@ -33,28 +34,36 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **transformers_optio
     if not isinstance(config, transformers.PreTrainedConfig):
         config, rest = _read_config(config or name_or_folder, options, hub)
     load = _class_of(config).from_pretrained
-    described = getattr(config, "quantization_config", None)
-    described = described or getattr(config.get_text_config(), "quantization_config", None) or {}
-    described = described if isinstance(described, dict) else described.to_dict()
-    described = described or _hf_quant_config(name_or_folder, hub)
+    described = quantization_of(name_or_folder, config, **hub)
 
     def load_as(quantization: dict[str, Any]) -> Any:
         ours = copy.deepcopy(config)
         ours.quantization_config = quantization
         return load(name_or_folder, config=ours, **rest)
 
-    if modelopt.is_modelopt(described):
+    if is_modelopt(described):
         if rest.get("quantization_config") is not None:
             raise ValueError("a ModelOpt checkpoint is quantized, and takes no quantization_config")
-        return load_as(modelopt.loading_config(described))
+        return load_as(exported.loading_config(described))
     if described.get("quant_method") == "fp8" and rest.get("quantization_config") is None:
         try:
             return load_as(described | {"quant_method": fine_grained.METHOD})
+        except fine_grained.IsAutoFP8Error:
+            return load_as(exported.loading_config(described))
         except NotConvertedError:
             pass  # transformers runs it with its own kernels, or says that it dequantizes it
     model = load(name_or_folder, **transformers_options)
     check_scales_were_loaded(model[0] if isinstance(model, tuple) else model)
     return model
+
+
+def quantization_of(name_or_folder: Any, config: Any, **hub: Any) -> dict[str, Any]:
+    """What a checkpoint says of its own quantization. It is empty if there is none."""
+    parts = config, config.get_text_config()
+    found: Any = next(filter(None, (getattr(x, "quantization_config", None) for x in parts)), None)
+    if found is None:
+        return _hf_quant_config(name_or_folder, hub)
+    return dict(found if isinstance(found, dict) else found.to_dict())
 
 
 def _read_config(source: Any, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, Any]:

@@ -8,10 +8,14 @@ from typing import Any
 from torch import nn
 
 from fa_fused.common import torch_private
+from fa_fused.common.recipes import UnknownSchemeError
 
 
 class NotConvertedError(Exception):
     """Says why a quantized module keeps its own behaviour."""
+
+
+LEFT_ERRORS = NotConvertedError, UnknownSchemeError
 
 
 def is_from(function: Any, package: str) -> bool:
@@ -37,12 +41,8 @@ def check_plain(module: nn.Module, kind: type, tensors: Collection[str]) -> None
             raise NotConvertedError(f"its {name} is a {type(x).__name__}")
 
 
-def check_fp8_scheme(module: Any, *parts: Any) -> None:
-    """``parts`` are compressed-tensors' descriptions of what the module quantizes."""
-    for part in parts:
-        if part is None or (part.type, part.num_bits, part.symmetric) != ("float", 8, True):
-            raise NotConvertedError("its scheme is not symmetric FP8 throughout")
-    if module.quantization_scheme.output_activations is not None:
-        raise NotConvertedError("it also quantizes its output")
+def compressed_group(module: Any) -> dict[str, Any]:
+    """The entry of compressed-tensors' ``config_groups`` by which it quantizes this module."""
     if not getattr(module, "quantization_enabled", True):
         raise NotConvertedError("its quantization is switched off")
+    return dict(module.quantization_scheme.model_dump())

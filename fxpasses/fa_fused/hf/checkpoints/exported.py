@@ -1,4 +1,4 @@
-"""Teaches transformers' loader the FP8 checkpoints that NVIDIA's ModelOpt exports."""
+"""Teaches transformers' loader the FP8 checkpoints that NVIDIA's ModelOpt and AutoFP8 export."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fa_fused.common.recipes import Scheme, UnknownSchemeError, is_modelopt, read_recipe
 from fa_fused.hf.checkpoints.stored import (
     CheckpointLinear,
     Stored,
@@ -24,41 +25,31 @@ from fa_fused.hf.checkpoints.stored import (
 from fa_fused.hf.kv_scales import ScaledAttention, cache_argument, round_keys_and_values
 from fa_fused.scaled_linear import E4M3
 
-# A name of our own, so that transformers' own calls load ModelOpt's checkpoints as they did.
-_METHOD = "fa_fused_modelopt"
-_GRANULARITIES = {"FP8": "tensor", "FP8_PER_CHANNEL_PER_TOKEN": "token"}
-_FP8_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}
+# A name of our own, so that transformers' own calls load these checkpoints as they did.
+_METHOD = "fa_fused_exported"
 _OF_QUANTIZATION = re.compile(r"(scale|scale_2|scale_inv|\.[kv]_bias|amax)$")
 _CACHE_SCALE = re.compile(r"\.[kv]_proj\.([kv]_scale)$")
 
 
-def is_modelopt(description: dict[str, Any]) -> bool:
-    producer = (description.get("producer") or {}).get("name")
-    return producer == "modelopt" or str(description.get("quant_method")).startswith("modelopt")
-
-
-def loading_config(description: dict[str, Any]) -> dict[str, Any]:
+def loading_config(described: dict[str, Any]) -> dict[str, Any]:
     """From ``hf_quant_config.json``, or the ``quantization_config`` in ``config.json``."""
-    fields = description.get("quantization", description)
-    algorithm = fields.get("quant_algo")
-    cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
-    if algorithm not in _GRANULARITIES and (algorithm or not cache):
-        raise ValueError(
-            f"this ModelOpt checkpoint is quantized as {algorithm};"
-            f" only {' and '.join(_GRANULARITIES)} can be loaded"
-        )
-    is_fp8 = isinstance(cache, dict) and cache.items() >= _FP8_CACHE.items()
-    if cache not in (None, "FP8") and not is_fp8:
-        raise ValueError(f"this ModelOpt checkpoint's cache is {cache}; only FP8 can be loaded")
-    published = {"quant_method": "modelopt", **fields}
-    return {"quant_method": _METHOD, "published": published, "has_fp8_cache": bool(cache)}
+    if is_modelopt(described):
+        published = {"quant_method": "modelopt", **described.get("quantization", described)}
+    elif described.get("weight_block_size"):
+        raise ValueError("this checkpoint names its block scales weight_scale, which is not known")
+    else:  # without this key, it is not taken for fine-grained FP8
+        published = {key: x for key, x in described.items() if key != "weight_block_size"}
+    try:
+        read_recipe(published)
+    except UnknownSchemeError as reason:
+        raise ValueError(f"this checkpoint cannot be loaded: {reason}") from None
+    return {"quant_method": _METHOD, "published": published}
 
 
 @register_quantization_config(_METHOD)
 class _Config(QuantizationConfigMixin):
-    def __init__(self, quant_method: str, published: dict[str, Any], has_fp8_cache: bool) -> None:
+    def __init__(self, quant_method: str, published: dict[str, Any]) -> None:
         self.quant_method, self.published = quant_method, published
-        self.has_fp8_cache = has_fp8_cache
 
 
 @register_quantizer(_METHOD)
@@ -70,13 +61,14 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
-        config, tensors = self.quantization_config, _tensors_in(checkpoint_files or [], model)
-        granularity = _GRANULARITIES.get(config.published["quant_algo"])
+        recipe = read_recipe(self.quantization_config.published)
+        scheme = next((x for _, x in recipe.schemes), None)
+        tensors = _tensors_in(checkpoint_files or [], model)
         for name, module in list(model.named_modules()):
             weight = tensors.get(f"{name}.weight")
-            if type(module) is nn.Linear and weight and weight.dtype == E4M3 and granularity:
-                model.set_submodule(name, _empty_linear(module, name, granularity, tensors))
-        if config.has_fp8_cache:
+            if type(module) is nn.Linear and weight and weight.dtype == E4M3 and scheme:
+                model.set_submodule(name, _empty_linear(module, name, scheme, tensors))
+        if recipe.has_fp8_cache:
             _scale_caches(model, tensors)
         _check_nothing_is_dropped(model, tensors)
 
@@ -85,21 +77,23 @@ class _Quantizer(HfQuantizer):
         return [WeightRenaming(rf"\.{x}_proj\.{x}_scale$", f".{x}_scale") for x in "kv"]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        published = self.quantization_config.published
         for module in model.modules():
             if isinstance(module, CheckpointLinear):
                 static = module.input_scale
                 stored = static is not None and Stored("input_scale", static.shape, static.dtype)
                 keep_format(module, {"input_scale": stored} if stored else {}, {})
             elif isinstance(module, ScaledAttention):
-                _finish_cache_scales(module)
+                _finish_cache_scales(module, is_modelopt(published))
         share_input_scales(model)
         allow_casts(model)
-        model.config.quantization_config = self.quantization_config.published
-        model.quantization_method = self.quantization_config.quant_method = "modelopt"
+        model.config.quantization_config = published
+        model.quantization_method = published["quant_method"]
+        self.quantization_config.quant_method = published["quant_method"]
 
     def is_serializable(self) -> bool:
         logging.getLogger("fa_fused").warning(
-            "fa_fused: the weights of a ModelOpt checkpoint are not saved, as transformers would"
+            "fa_fused: the weights of this checkpoint are not saved, as transformers would"
             " load them without their scales; copy the checkpoint's own folder"
         )
         return False
@@ -108,7 +102,7 @@ class _Quantizer(HfQuantizer):
 def _tensors_in(files: list[str], model: Any) -> dict[str, Stored]:
     """Reads only the files' headers. The keys are the names that the model has for the tensors."""
     if not files or not all(str(file).endswith(".safetensors") for file in files):
-        raise ValueError("a ModelOpt checkpoint can be loaded only from safetensors files")
+        raise ValueError("this checkpoint can be loaded only from safetensors files")
     changes, prefix = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
     children, found = dict(model.named_children()), {}
     for file in files:
@@ -131,7 +125,7 @@ def _tensors_in(files: list[str], model: Any) -> dict[str, Stored]:
 
 
 def _empty_linear(
-    module: nn.Linear, name: str, granularity: str, tensors: dict[str, Stored]
+    module: nn.Linear, name: str, scheme: Scheme, tensors: dict[str, Stored]
 ) -> CheckpointLinear:
     def scale(own: str, *counts: int) -> torch.Tensor:
         stored = tensors.get(f"{name}.{own}")
@@ -141,14 +135,16 @@ def _empty_linear(
 
     weight = torch.empty(module.weight.shape, dtype=E4M3)
     weight_scale = scale("weight_scale", 1, module.out_features)
-    input_scale = scale("input_scale", 1) if granularity == "tensor" else None
-    return CheckpointLinear(weight, weight_scale, module.bias, granularity, input_scale)
+    input_scale = scale("input_scale", 1) if scheme.is_static else None
+    return CheckpointLinear(weight, weight_scale, module.bias, scheme.inputs, input_scale)
 
 
 def _scale_caches(model: Any, tensors: dict[str, Stored]) -> None:
     found = {name: x for name, x in model.named_modules() if _is_cached_attention(x)}
     if not found or model.config.is_encoder_decoder:
-        raise ValueError(f"the cache of a {type(model).__name__} cannot take ModelOpt's scales")
+        raise ValueError(
+            f"the cache of a {type(model).__name__} cannot take the checkpoint's scales"
+        )
     # If only some layers have scales, the others were excluded.
     for name in [name for name in found if f"{name}.k_scale" in tensors] or found:
         _add_cache_scales(found[name], name, tensors)
@@ -161,6 +157,8 @@ def _is_cached_attention(module: nn.Module) -> bool:
 
 
 def _add_cache_scales(attention: nn.Module, name: str, tensors: dict[str, Stored]) -> None:
+    if shared := tensors.get(f"{name}.kv_scale"):
+        raise ValueError(f"{shared.name} cannot be loaded: K and V each need a scale of their own")
     for own in ("k_scale", "v_scale"):
         stored = tensors.get(f"{name}.{own}")
         if stored and stored.shape.numel() != 1:
@@ -170,12 +168,13 @@ def _add_cache_scales(attention: nn.Module, name: str, tensors: dict[str, Stored
     round_keys_and_values(attention)
 
 
-def _finish_cache_scales(attention: Any) -> None:
+def _finish_cache_scales(attention: Any, are_with_projections: bool) -> None:
     device = next(iter(attention.state_dict().values())).device
     for own in ("k_scale", "v_scale"):
         if getattr(attention, own) is None:  # ModelOpt writes none for a plain cast
             attention.register_buffer(own, torch.ones((), device=device), persistent=False)
-    attention.register_state_dict_post_hook(_move_scales_to_projections)
+    if are_with_projections:
+        attention.register_state_dict_post_hook(_move_scales_to_projections)
     attention.register_load_state_dict_pre_hook(_move_scales_from_projections)
 
 
