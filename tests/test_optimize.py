@@ -62,6 +62,7 @@ def test_a_language_model_gets_fp8_linears_an_fp8_cache_and_our_loop():
     assert report.left == {"lm_head": "it is part of the output head"} and "lm_head" in str(report)
     assert all(site.fused and site.output_quant for site in report.sites)
     assert any("k_centre=" in graph for graph in report.graphs)
+    assert len(in_fp8(model.cpu())) == 14
 
 
 def test_conv1d():
@@ -165,6 +166,62 @@ def test_modules_that_we_do_not_know_exactly_keep_their_behaviour_and_are_named(
     words = {"read": "reads its weight", "tied": "tied", "wide": "float32", "own": "wrapped"}
     words["subclass"] = "Doubled"
     assert left.keys() == words.keys() and all(words[name] in left[name] for name in left)
+
+
+class Lists(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(64, 64), mlp()]).to(DEVICE, torch.bfloat16)
+        self.inner = Odd()
+
+
+class ByVariable(Lists):
+    def forward(self, x):
+        first = self.blocks[0]
+        return x @ first.weight.T
+
+
+class ByIndex(Lists):
+    def forward(self, x):
+        return x * self.blocks[0].weight.norm()
+
+
+class ByPath(Lists):
+    def forward(self, x):
+        return x * self.inner.hooked.weight.mean(0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"), [(ByVariable, "blocks.0"), (ByIndex, "blocks.0"), (ByPath, "inner.hooked")]
+)
+def test_a_weight_that_is_read_from_further_away_stays(kind, read):
+    plain, x = kind(), random(4, 64)
+    model = optimized(plain)
+    assert torch.equal(model.forward(x), plain(x))
+    assert in_fp8(model) == {"blocks.0", "blocks.1.0", "blocks.1.2", "inner.hooked"} - {read}
+
+
+@pytest.mark.parametrize("is_made_there", [False, True])
+def test_its_state_dict_in_inference_mode(is_made_there):
+    plain = mlp()
+    with torch.inference_mode(is_made_there):
+        model = optimized(plain)
+    with torch.inference_mode():
+        assert_rounded(model.state_dict()["0.weight"], plain[0].weight)
+
+
+def test_the_parts_of_a_container_are_compiled_and_none_uses_up_anothers_graphs():
+    model = optimized(nn.ModuleDict({"a": mlp(), "b": mlp()[:1]}))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        model.a(model.a(random(4, 64))), model.b(random(4, 64))
+    assert {x.layer for x in fa_fused.report_of(model).linears} == {"a.0", "a.2", "b.0"}
+
+
+def test_it_can_be_moved_after_it_has_run():
+    model, x = optimized(mlp()), random(20, 64)
+    expected = model(x)
+    fa_fused.compare(model)(x)
+    assert torch.equal(model.cpu().to(DEVICE)(x), expected)
 
 
 def test_an_encoder_keeps_its_head():

@@ -11,7 +11,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torch import fx
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils.weak import WeakIdKeyDictionary
 
 aten = torch.ops.aten
 scaled_mm = torch._scaled_mm
@@ -51,6 +52,8 @@ _FOREIGN_ATTENTION = {
 }
 _EXCHANGES = "_c10d_functional.all_to_all_single.default", "_c10d_functional.wait_tensor.default"
 _RECORD_PREFIX = "fa_fused record "
+_entries: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by module, for `compile_in_place`
+_serial = itertools.count()
 
 
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -270,8 +273,16 @@ def compile_in_place(module: torch.nn.Module, backend: Any) -> None:
     """``module.compile``, which by itself traces nothing of a class of torch's, as Sequential."""
     module.compile(backend=backend)
     if type(module).forward.__module__.startswith("torch.nn."):
-        call = torch.compile(lambda module, *a, **k: module._call_impl(*a, **k), backend=backend)
+        # Dynamo limits the graphs of each piece of code, so unrelated modules must not share one.
+        if module not in _entries:
+            code = _call.__code__.replace(co_name=f"call_module_{next(_serial)}")
+            _entries[module] = FunctionType(code, globals())
+        call = torch.compile(_entries[module], backend=backend)
         module._compiled_call_impl = functools.partial(call, module)
+
+
+def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def never_start_tracing_in(function: Any) -> None:
@@ -376,6 +387,22 @@ class KeepsDtypes(torch.nn.Module):
             return x.to(result.device) if is_cast else result
 
         return super()._apply(without_cast, recurse)
+
+
+class WrapsWeight(torch.nn.Module):
+    """A layer whose weight is a tensor subclass, and which moves and saves as a plain one does."""
+
+    weight: Any
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        # torch moves such a weight by `swap_tensors`, which the weak references of a trace stop.
+        if hasattr(self.weight, "__tensor_flatten__") and weakref.getweakrefs(self.weight):
+            self.weight = torch.nn.Parameter(self.weight.detach(), self.weight.requires_grad)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        with torch.inference_mode(False):  # in which torchao cannot detach a weight
+            super()._save_to_state_dict(*args)
 
 
 class DeferredTensor(torch.Tensor):

@@ -43,9 +43,10 @@ def _modules_of(model: Any) -> list[nn.Module]:
     components = getattr(model, "components", {}).items()
     found = [x for name, x in components if name.startswith(_DENOISERS) and x is not None]
     if not found:
+        holds_one = isinstance(getattr(model, "model", None), nn.Module)
         raise TypeError(
             "optimize takes a torch.nn.Module, or a diffusers pipeline with a transformer or a"
-            f" UNet, not a {type(model).__name__}"
+            f" UNet, not a {type(model).__name__}{'; pass its .model' * holds_one}"
         )
     return [module for each in found for module in _modules_of(each)]
 

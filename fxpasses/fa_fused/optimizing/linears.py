@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fa_fused.common.torch_private import WrapsWeight
+
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 _LAYOUT = {"dtype", "device", "shape", "size"}  # which an FP8 weight tells as the old one did
 _MULTIPLE = 16
-_MARK = "_fa_fused_fp8"  # tells our torchao weights from those that the user chose
+_UNNAMED = "?"  # a module that the code reaches by an index or a variable
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -25,7 +28,8 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def has_our_weight(module: nn.Module) -> bool:
-    return _MARK in vars(module) and type(module.weight) is not nn.Parameter
+    """As against a torchao weight that the user chose."""
+    return isinstance(module, WrapsWeight) and type(module.weight) is not nn.Parameter
 
 
 def _class_name(kind: type) -> str:
@@ -51,7 +55,6 @@ def quantize_linears(model: nn.Module, regions: Iterable[nn.Module]) -> dict[str
             left[name] = "it is not compiled, and eager FP8 is slower"
         else:
             quantize_weight(module)
-            vars(module)[_MARK] = True
     return left
 
 
@@ -75,8 +78,8 @@ def _special_roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     for parent in model.modules():
         children = dict(parent.named_children())
         kind: Any = type(parent)
-        for name in _weights_read_by(kind) & children.keys():
-            yield children[name], f"{kind.__name__} reads its weight directly"
+        for module in _modules_read_by(parent):
+            yield module, f"{kind.__name__} reads its weight directly"
         # PEFT's, whose weights may be swapped or merged later.
         for name in getattr(kind, "adapter_layer_names", ()):
             for module in children[name].modules() if name in children else ():
@@ -103,22 +106,47 @@ def _roles_in_transformers(model: Any) -> Iterator[tuple[nn.Module, str]]:
         yield head, "it is part of the output head"
 
 
+def _modules_read_by(parent: nn.Module) -> list[nn.Module]:
+    """Those whose weight the parent's own code may compute with."""
+    kind: Any = type(parent)
+    if not (names := _weights_read_by(kind)):
+        return []
+    children = dict(parent.named_children())
+    found = [children[name] for name in names & children.keys()]
+    deeper = names - children.keys()  # as in self.mlp.up.weight
+    found += [x for path, x in parent.named_modules() if path.rpartition(".")[2] in deeper]
+    # An adapter reads the weight below it only to merge with it.
+    if _UNNAMED in names and not hasattr(kind, "adapter_layer_names"):
+        lists = (x for x in children.values() if isinstance(x, _CONTAINERS))
+        found += [*children.values(), *(x for each in lists for x in each.children())]
+    return found
+
+
 @functools.cache
 def _weights_read_by(kind: Any) -> set[str]:
     """Each x whose ``x.weight`` is computed with, by ``forward`` or by a method that it calls.
 
     An FP8 weight supports few ops other than a linear layer's own.
     """
-    if kind is nn.TransformerEncoderLayer:  # it reads them only if they are plain tensors
+    # These two read them only if they are plain tensors.
+    if kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer):
         return set()
     found, methods = set(), ["forward"]
     for method in methods:
         function = inspect.unwrap(inspect.getattr_static(kind, method))
-        names = [
-            each.argval if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else ""
-            for each in (dis.get_instructions(function) if inspect.isfunction(function) else ())
-        ]
+        names = (
+            [*map(_name_in, dis.get_instructions(function))] if inspect.isfunction(function) else []
+        )
         triples = zip(names, names[1:], names[2:], strict=False)
         found |= {x for x, part, use in triples if part == "weight" and use not in _LAYOUT}
         methods += {x for x in names if x not in methods and hasattr(kind, x)}
-    return found
+    return found - {""}
+
+
+def _name_in(instruction: dis.Instruction) -> str:
+    """The attribute that it loads. It is empty for ``self``, whose weight is not a child's."""
+    value = instruction.argval
+    if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return str(value)
+    last = value[-1] if isinstance(value, tuple) and value else value  # it may load two at once
+    return "" if isinstance(last, str) and last == "self" else _UNNAMED

@@ -42,7 +42,14 @@ def _generates(module: nn.Module) -> bool:
 def blocks_or_whole(model: nn.Module) -> list[nn.Module]:
     """Equal blocks share a graph, so a diffusion model compiles in the time of one or two."""
     names = getattr(model, "_repeated_blocks", None) or ()
-    return [x for x in model.modules() if type(x).__name__ in names] or [model]
+    return [x for x in model.modules() if type(x).__name__ in names] or _callables(model)
+
+
+def _callables(module: nn.Module) -> list[nn.Module]:
+    """A container such as ``ModuleDict`` is never called, but its parts are."""
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        return [module]
+    return [x for child in module.children() for x in blocks_or_whole(child)]
 
 
 def _parts_without_a_cache(model: Any) -> list[nn.Module]:

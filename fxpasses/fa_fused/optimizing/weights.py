@@ -12,7 +12,7 @@ from torchao.quantization import Float8MMConfig, Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-from fa_fused.common.torch_private import never_start_tracing_in, scaled_mm
+from fa_fused.common.torch_private import WrapsWeight, never_start_tracing_in, scaled_mm
 
 # torchao finds scales in the model's dtype. Without a floor, a row of zeros would become NaN.
 _LEAST_AMAX = {torch.bfloat16: 2.0**-100, torch.float16: 2.0**-12}
@@ -23,9 +23,15 @@ never_start_tracing_in(Float8Tensor.__torch_function__)
 warnings.filterwarnings("ignore", "Float8Tensor does not implement _stable_hash_for_caching")
 
 
+class Linear(WrapsWeight, nn.Linear):
+    """It keeps the name, so that a printed model looks as it did."""
+
+
 def quantize_weight(layer: Any) -> None:
     """``layer`` is an ``nn.Linear``, or transformers' ``Conv1D``, whose weight is transposed."""
-    if not isinstance(layer, nn.Linear):
+    if isinstance(layer, nn.Linear):
+        layer.__class__ = Linear
+    else:
         from fa_fused.hf.conv1d import LinearConv1D
 
         layer.__class__ = LinearConv1D
