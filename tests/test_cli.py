@@ -266,6 +266,7 @@ def test_check_keeps_a_checkpoints_own_linears(tmp_path, capsys):
     [
         (b" \n", "has no text"),
         (b"caf\xe9", "in UTF-8"),
+        ("the quick fox".encode("utf-16-le"), "NUL bytes"),
         (b"the fox", "only 2 tokens"),
         (None, "weights"),
     ],

@@ -30,6 +30,8 @@ def check(options: argparse.Namespace) -> None:
         text = options.text.read_text("utf-8-sig")
     if not text.strip():
         raise UsageError(f"{options.text} has no text")
+    if "\0" in text:  # which UTF-8 allows, so that UTF-16 may pass for it
+        raise UsageError(f"{options.text} has NUL bytes. Name a text file in UTF-8.")
     source = source_of(options)
     skeleton = source.build("meta")
     if getattr(skeleton, "main_input_name", None) != "input_ids":

@@ -84,7 +84,7 @@ class Comparison:
     def skip_layers(self, max_error: float) -> list[str]:
         """A ``skip_layers`` setting, with the fewest layers that keep ``error`` within the budget.
 
-        It takes the worst first, and runs each candidate. Patterns that `compare` was given stay.
+        It takes the worst first, and runs each candidate. Patterns that were in force stay.
         """
         if max_error not in (0, math.inf) or isinstance(max_error, bool):
             max_error = checked_number("max_error", max_error, "zero or more")
