@@ -340,6 +340,7 @@ def test_the_users_own_choice_of_torchao_weights_stays():
     [
         (lambda: ["gpt2"], {}, TypeError, "takes a torch.nn.Module"),
         (lambda: [torch.compile(mlp())], {}, TypeError, "without torch.compile"),
+        (lambda: [torch.jit.script(mlp())], {}, TypeError, "cannot compile TorchScript"),
         (lambda: [mlp(), "no"], {}, TypeError, "True or False"),
         (lambda: [mlp()], {"fp8_atention": "never"}, ValueError, "unknown fa_fused setting"),
     ],

@@ -39,6 +39,8 @@ def _modules_of(model: Any) -> list[nn.Module]:
     if isinstance(model, nn.Module):
         if torch_private.is_compiled_wrapper(model):
             raise TypeError("optimize compiles the model itself; pass it without torch.compile")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise TypeError("optimize cannot compile TorchScript; pass the original module")
         return [model]
     components = getattr(model, "components", {}).items()
     found = [x for name, x in components if name.startswith(_DENOISERS) and x is not None]
