@@ -131,7 +131,7 @@ in4: f32[512,1]
 in5: e4m3[512,512]
 in6: f32[512,1]
 t1: bf16[s0,512], bf16[s0,512] = fa_fused.linear(t0[0], t0[1], in3, in4, weight1=in5, scale1=in6, backend='triton', emulate='sm90')
-t2: e4m3[s0,512], f32[s0,1], f32[0] = fa_fused.quantize(view(t1[0]), other=view(t1[1]), scheme='token scale_min=2.232142857142857e-15', producer='silu', backend='cuda', emulate='sm90')
+t2: e4m3[s0,512], f32[s0,1], f32[0] = fa_fused.quantize(t1[0], other=t1[1], scheme='token scale_min=2.232142857142857e-15', producer='silu', backend='cuda', emulate='sm90')
 in7: e4m3[512,512]
 in8: f32[512,1]
 t3: bf16[s0,512] = fa_fused.linear(t2[0], t2[1], in7, in8, weights_are_ready=True, backend='triton', emulate='sm90')
