@@ -156,7 +156,9 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     mma_commit();
 
     const Item& rows = stream.item[item % ITEMS];
-    if (!keeps_factors) {
+    if (keeps_factors) {
+      read_header(n + 1);  // there is nothing else to do until P x V ends
+    } else {
       const float k_scale = __int_as_float(header.y);
       scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     }
@@ -180,7 +182,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       UNROLL
       for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
     }
-    if (!(flags & ENDS_STREAM)) read_header(n + 1);
+    if (!keeps_factors && !(flags & ENDS_STREAM)) read_header(n + 1);
 
     mma_wait<0>();
     scores.finish_mma(products, flags & MASKED, stream.key_scales[stage], softcap);
