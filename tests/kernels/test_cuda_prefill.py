@@ -59,6 +59,16 @@ def test_tiles_that_keep_and_change_their_scale(dim):
     check((q, k, v), query_dtype=E4M3)
 
 
+@pytest.mark.parametrize("dim", [128, 256])
+def test_queries_wait_for_keys_that_are_slow_to_come(dim):
+    """A block's third item is ready while it still looks for its first tile that is not hidden."""
+    q, k, v = random_qkv(1, 512, 1, 17, 1 << 18, dim)
+    visible = torch.arange(1 << 18, device="cuda") >= (1 << 18) - 100
+    out = routes.run("cuda", q, k, v, mask=visible[None, None, None], query_dtype=E4M3).out
+    exact = numerics.exact_attention(q, k[:, :, -100:], v[:, :, -100:])
+    assert numerics.relative_error(out, exact) < numerics.FP8_ATTENTION
+
+
 def test_sections_of_heads_with_a_remainder(monkeypatch):
     monkeypatch.setattr("fa_kernels.attention.schedule.L2_SECTION_BYTES", 2 * 300 * 128)
     check(random_qkv(5, 2, 1, 300, dim=64), causal=True, query_dtype=E4M3)

@@ -109,5 +109,7 @@ def tiny_denoiser(name, fp8_form=None):
     for path, module in list(model.named_modules()) if fp8_form else ():
         if isinstance(module, torch.nn.Linear) and "block" in path and "embed" not in path:
             model.set_submodule(path, ScaledLinear.quantizing(module, fp8_form))
-    others |= {"timestep": _random(2).abs(), "encoder_hidden_states": _random(2, 24, 32)}
+    # Flux multiplies it by 1000. Eager would round that to bf16, and Inductor not.
+    timestep = (-_random(2).abs() * 2).round().exp2()
+    others |= {"timestep": timestep, "encoder_hidden_states": _random(2, 24, 32)}
     return model, lambda: model(latents, **others)[0]

@@ -136,6 +136,7 @@ INLINE void produce_items(const Params& p, Stream& stream, StagedQueries<QUERY_W
       if (i % 4 * 64 < DIM) prefetch(queries(i / 4) + i % 4 * 64);
     }
     stream.items.wait_to_write(n);
+    if (ITEMS > 2 && n == 2) stream.holds_first_queries.wait(0);
     describe_item(p, place, thread, stream.item[n % ITEMS]);
     wait_for_earlier_copies();  // of these queries
     if (STAGES_QUERIES) {

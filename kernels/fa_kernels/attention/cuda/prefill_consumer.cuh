@@ -175,6 +175,8 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       if (n > 0) {
         store_rows(epilogue, stream.item[finished % ITEMS], row, sums, total, anchor);
         stream.items.read(finished);
+      } else if (ITEMS > 2) {
+        stream.holds_first_queries.arrive_as_warp();
       }
       // Not an assignment, for which ptxas would copy all sums at every step.
       UNROLL

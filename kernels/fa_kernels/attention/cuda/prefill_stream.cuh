@@ -54,12 +54,16 @@ struct Stream {
   float key_scales[STAGES][SCALES_MASKED_KEYS ? KEYS : 2];  // for a masked step, if it has them
   Ring<ITEMS> items;
   Ring<STAGES> steps;
+  // Consumers release an item once they hold the next one's queries, whose slot is then free too.
+  // The first item's queries have no item before them, so this stands for it.
+  Barrier holds_first_queries;
 
   // All threads call this, with the number of warps that write to each ring.
   INLINE void init(int item_writers, int step_writers) {
     if (threadIdx.x == 0) {
       items.init(item_writers, CONSUMER_WARPS);
       steps.init(step_writers, CONSUMER_WARPS);
+      if (ITEMS > 2) holds_first_queries.init(CONSUMER_WARPS);
     }
     constexpr u32 ONES = 0x38383838;
     for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
