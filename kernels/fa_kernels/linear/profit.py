@@ -1,4 +1,4 @@
-"""Where our CUDA matmul gains. The figures are fitted on an H200."""
+"""Where our CUDA matmuls gain. The figures for few rows are fitted on an H200."""
 
 from __future__ import annotations
 

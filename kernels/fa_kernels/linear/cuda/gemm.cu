@@ -5,7 +5,7 @@
 // loads half of the weights for both. Two warpgroups multiply 64 tokens each.
 //
 // A finished tile waits in registers, rounded, and is stored during the steps of the next.
-// So a bias, an activation and a residual take no time from the MMAs.
+// So a bias, an activation and a residual take little time from the MMAs.
 //
 // Constants: Result, Bias, DEPTH, ACTIVATION, SHARED_BYTES.
 
