@@ -55,9 +55,8 @@ def fuse_large_residuals(builder: Builder, sites: list[LinearSite]) -> list[Line
         terms = with_residual(Produced(Producer("rms_norm"), total))
         if terms.other is None:
             continue
-        for product, residual in [(terms.other, terms.x), (terms.x, terms.other)][
-            : 2 - bool(terms.gate)
-        ]:
+        pair = terms.other, terms.x  # only the first can be gated
+        for product, residual in [pair] if terms.gate else [pair, pair[::-1]]:
             with contextlib.suppress(NoMatch):
                 result = _own_result(product)
                 between = fusability.between([product], total, []) - {total} | {product}

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
-
 from fa_kernels.common.layout import broadcast_strides, ceil_div
+from fa_kernels.linear.cuda.operands import operand_constants, operand_params, weight_slots
 from fa_kernels.linear.cuda.schedule import ROW_BUCKETS
-from fa_kernels.linear.spec import BLOCK, MOST_WEIGHTS, LinearInputs, LinearSpec
-from fa_kernels.quant.spec import PRODUCERS
+from fa_kernels.linear.spec import BLOCK, LinearInputs, LinearSpec
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.plan import Plan
@@ -42,16 +40,9 @@ def _tiles(spec: LinearSpec) -> tuple[int, int]:
 
 def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[Buffer]) -> None:
     assert plan.target is not None
-    weights = [*inputs.weights, *inputs.weights[-1:] * MOST_WEIGHTS][:MOST_WEIGHTS]
-    biases = [weight.bias for weight in weights]
+    weights = weight_slots(inputs)
     token_tiles, channel_tiles = _tiles(spec)
-    constants = {
-        "Result": spec.dtype,
-        "Bias": next((bias.dtype for bias in biases if bias), torch.float32),
-        "DEPTH": spec.depth,
-        "ACTIVATION": PRODUCERS.index(spec.activation) if spec.activation else -1,
-        "SHARED_BYTES": _SHARED_BYTES,
-    }
+    constants = {**operand_constants(spec, inputs), "SHARED_BYTES": _SHARED_BYTES}
     clusters = min(token_tiles * channel_tiles, plan.target.multiprocessors // _PEERS)
     launch(
         plan,
@@ -63,17 +54,10 @@ def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[
         _PEERS,
         x_map=TensorMap(inputs.x, _TILE // _PEERS, BLOCK),
         weight_maps=[TensorMap(weight.codes, _TILE // _PEERS, BLOCK) for weight in weights],
-        x_scale=inputs.x_scale,
-        scales=[weight.scale for weight in weights],
-        biases=biases,
-        residual=inputs.residual,
-        outs=[*outs, None, None][:MOST_WEIGHTS],
         x_scale_stride=broadcast_strides(inputs.x_scale, 2)[0],
         scale_strides=[broadcast_strides(weight.scale, 2)[0] for weight in weights],
-        bias_strides=[broadcast_strides(bias, 1)[0] for bias in biases],
-        residual_stride=broadcast_strides(inputs.residual, 2)[0],
-        widths=[*spec.widths, 0, 0][:MOST_WEIGHTS],
         rows=spec.rows,
         token_tiles=token_tiles,
         channel_tiles=channel_tiles,
+        **operand_params(spec, inputs, outs),
     )

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, power_of_two
+from fa_kernels.linear.cuda.operands import operand_constants, operand_params, weight_slots
 from fa_kernels.linear.cuda.schedule import (
     THREADS,
     Tiling,
@@ -16,10 +15,10 @@ from fa_kernels.linear.cuda.schedule import (
     padded_depth,
     shared_bytes,
 )
-from fa_kernels.linear.spec import BLOCK, MOST_WEIGHTS, LinearInputs, LinearSpec
+from fa_kernels.linear.spec import BLOCK, LinearInputs, LinearSpec
 from fa_kernels.quant.cuda.quantize import ELEMENTS, row_constants, row_params
 from fa_kernels.quant.scheme import QuantScheme
-from fa_kernels.quant.spec import PRODUCERS, QuantInputs, QuantSpec
+from fa_kernels.quant.spec import QuantInputs, QuantSpec
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.nvrtc import Constants
@@ -36,8 +35,7 @@ def multiply(
     tiling: Tiling,
 ) -> None:
     """``total`` is as in `QuantOutputs`."""
-    # The kernel's unused slots repeat the last weight.
-    weights = [*inputs.weights, *inputs.weights[-1:] * MOST_WEIGHTS][:MOST_WEIGHTS]
+    weights = weight_slots(inputs)
     maps = [TensorMap(weight.codes, box_channels(spec, tiling), BLOCK) for weight in weights]
     # TMA is slow to fill in rows that lie outside a tensor.
     x_box_rows = ceil_div(min(spec.rows, tiling.tokens), tiling.peers)
@@ -46,28 +44,20 @@ def multiply(
     if quant is None:  # its code is compiled all the same, for a stand-in
         quant = QuantSpec(spec.rows, ELEMENTS, QuantScheme("static"), None, "static")
         of_quant = QuantInputs(outs[0].view(1, ELEMENTS))
-    biases = [weight.bias for weight in weights]
     constants = {
         **row_constants(quant, of_quant, ELEMENTS),
         **_constants(spec, tiling),
-        "Bias": next((bias.dtype for bias in biases if bias), torch.float32),
+        **operand_constants(spec, inputs),
     }
     params: dict[str, Any] = {
+        **operand_params(spec, inputs, outs),
         "x_map": maps[0] if spec.quant else TensorMap(inputs.x, x_box_rows, BLOCK),
         "weight_maps": maps,
         "x_box_rows": x_box_rows,
         "weights_are_ready": int(spec.weights_are_ready),
         "feeds_attention": int(spec.feeds_attention),
-        "x_scale": inputs.x_scale,
-        "scales": [weight.scale for weight in weights],
-        "biases": biases,
-        "residual": inputs.residual,
-        "residual_stride": broadcast_strides(inputs.residual, 2)[0],
-        "outs": [*outs, None, None][:MOST_WEIGHTS],
         "x_scale_strides": broadcast_strides(inputs.x_scale, 2),
         "scale_strides": [n for weight in weights for n in broadcast_strides(weight.scale, 2)],
-        "bias_strides": [broadcast_strides(bias, 1)[0] for bias in biases],
-        "widths": [*spec.widths, 0, 0][:MOST_WEIGHTS],
     }
     threads = THREADS + tiling.loaders
     launch(
@@ -81,11 +71,8 @@ def _constants(spec: LinearSpec, tiling: Tiling) -> Constants:
     repeats = ceil_div(padded_depth(spec, tiling), ELEMENTS * lanes) if spec.quant else 1
     return {
         **{name.upper(): value for name, value in tiling._asdict().items()},
-        "Result": spec.dtype,
-        "DEPTH": spec.depth,
         "BY_BLOCK": spec.by_block,
         "QUANTIZES": spec.quant is not None,
-        "ACTIVATION": PRODUCERS.index(spec.activation) if spec.activation else -1,
         "ACROSS": tiling.across,
         "TURNS": tiling.turns,
         "TILES": tiling.tiles,
