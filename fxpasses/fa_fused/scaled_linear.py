@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fa_fused.common.torch_private import KeepsDtypes, scaled_mm
+from fa_fused.common.module_private import KeepsDtypes
+from fa_fused.common.torch_private import scaled_mm
 from fa_kernels.linear.spec import BLOCK
 
 E4M3 = torch.float8_e4m3fn

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fa_fused.common.torch_private import WrapsWeight
+from fa_fused.common.module_private import WrapsWeight
 
 
 class LinearConv1D(WrapsWeight, Conv1D):

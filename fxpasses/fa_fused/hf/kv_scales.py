@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fa_fused.common.torch_private import KeepsDtypes
+from fa_fused.common.module_private import KeepsDtypes
 from fa_fused.scaled_linear import from_codes, rounded, to_codes
 
 _CACHE_NAMES = "cache", "past_key_values", "past_key_value"

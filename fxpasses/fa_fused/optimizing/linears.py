@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fa_fused.common.torch_private import WrapsWeight
+from fa_fused.common.module_private import WrapsWeight
 
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"

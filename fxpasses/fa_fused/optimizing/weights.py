@@ -12,7 +12,8 @@ from torchao.quantization import Float8MMConfig, Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-from fa_fused.common.torch_private import WrapsWeight, never_start_tracing_in, scaled_mm
+from fa_fused.common.module_private import WrapsWeight
+from fa_fused.common.torch_private import never_start_tracing_in, scaled_mm
 
 # torchao finds scales in the model's dtype. Without a floor, a row of zeros would become NaN.
 _LEAST_AMAX = {torch.bfloat16: 2.0**-100, torch.float16: 2.0**-12}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fa_fused.common import torch_private
+from fa_fused.common import module_private
 from fa_fused.common.recipes import check_compressed_is_fp8
 from fa_fused.hf.checkpoints.plain import NotConvertedError, compressed_group, is_from
 from fa_fused.hf.kv_scales import cache_argument, round_keys_and_values, round_queries
@@ -27,16 +27,18 @@ def check_attention(module: Any) -> None:
     if "forward" in vars(module) or cache_argument(type(module)) is None:
         raise NotConvertedError("it has a forward of its own, as under a device_map")
     # A hook that takes keywords sees the library's stand-in for the cache.
-    hooks = torch_private.keyword_pre_hooks(module).values()
+    hooks = module_private.keyword_pre_hooks(module).values()
     if [is_from(hook, "compressed_tensors.modeling") for hook in hooks] != [True]:
         raise NotConvertedError("it has a hook that takes keyword arguments")
     for part in filter(None, (module.kv_cache, getattr(module, "impl", None))):
-        if torch_private.hooks_of(part) or not is_from(part.forward, "compressed_tensors.modeling"):
+        if module_private.hooks_of(part) or not is_from(
+            part.forward, "compressed_tensors.modeling"
+        ):
             raise NotConvertedError("its queries, keys or values have a hook or a transform")
 
 
 def convert_attention(module: Any) -> None:
-    torch_private.remove_keyword_pre_hooks(module)
+    module_private.remove_keyword_pre_hooks(module)
     del module.kv_cache, module.quantization_scheme, module.quantization_status
     round_keys_and_values(module)
     if hasattr(module, "impl"):

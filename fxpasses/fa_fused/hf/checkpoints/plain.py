@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fa_fused.common import torch_private
+from fa_fused.common import module_private
 from fa_fused.common.recipes import UnknownSchemeError
 
 
@@ -29,7 +29,7 @@ def check_plain(module: nn.Module, kind: type, tensors: Collection[str]) -> None
         raise NotConvertedError(f"it is a {type(module).__name__}, and not a plain {kind.__name__}")
     if child := next(module.named_children(), None):
         raise NotConvertedError(f"it has a transform or another module inside, {child[0]}")
-    if torch_private.hooks_of(module):
+    if module_private.hooks_of(module):
         raise NotConvertedError("it has a hook")
     forward = vars(module).get("forward")
     if forward is not None and not is_from(forward, "compressed_tensors.quantization"):

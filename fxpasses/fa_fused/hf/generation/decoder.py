@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import DynamicCache, PreTrainedModel
 
-from fa_fused.common import torch_private
+from fa_fused.common import module_private, torch_private
 from fa_fused.hf.cache import FP8Cache
 from fa_fused.hf.generation.buffers import KVLayout
 from fa_fused.hf.generation.fingerprint import autocast_dtype
@@ -84,7 +84,7 @@ class Decoder:
         layers = decoder_layers(model)
         if any("forward" in vars(layer) for layer in layers.values()):
             raise UnsupportedError("its layers are wrapped, as they are under a device_map")
-        if any(map(torch_private.has_keyword_hooks, model.modules())):
+        if any(map(module_private.has_keyword_hooks, model.modules())):
             raise UnsupportedError("it has a hook that takes keyword arguments, such as the cache")
         shape = [copy.copy(getattr(self.config, name, None)) for name in _SHAPE_OF_CACHE]
         state = *layers.values(), *shape, attention, model.device, model.dtype, model.training
@@ -168,11 +168,11 @@ class Decoder:
             name, layer = self._layers[index]
             view = cache.view(index) if cache else EmptyView()
             real = arguments.of_layer(args, kwargs, cache or view, view)
-            hooked = [x for x in layer.modules() if x is not layer and torch_private.hooks_of(x)]
+            hooked = [x for x in layer.modules() if x is not layer and module_private.hooks_of(x)]
             if any(map(has_users_hooks, hooked)):
                 result = None if is_dry else run_layer(layer, *real, view)
             else:
-                with torch_private.without_hooks(hooked):
+                with module_private.without_hooks(hooked):
                     result = self.compiler.call(name, layer, *real, view, is_dry)
             if is_dry:
                 return self._unchanged(args[0])
@@ -222,7 +222,7 @@ class Decoder:
                 cache = self.borrow(origin, batch, is_default=like.holds_codes)
                 ids = torch.ones(batch, tokens, dtype=torch.int64, device=self.model.device)
                 inputs = self.step_inputs(ids, ids, None, cache)
-                with STEP_LOCK, torch_private.without_hooks(self.model.modules()):
+                with STEP_LOCK, module_private.without_hooks(self.model.modules()):
                     self.step(inputs, is_dry=True)
             self._warmed.add(kind)
             yield
@@ -257,5 +257,5 @@ def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
 
 def has_users_hooks(module: nn.Module) -> bool:
     """transformers leaves hooks of its own behind, which are idle unless outputs are asked for."""
-    hooks = torch_private.hooks_of(module)
+    hooks = module_private.hooks_of(module)
     return bool(hooks) and any(getattr(x, "__name__", "") != "output_capturing_hook" for x in hooks)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fa_fused.common import torch_private
+from fa_fused.common import module_private
 from fa_fused.common.report import first_line
 from fa_fused.hf.generation.buffers import DYNAMIC_LAYERS, KVLayout
 from fa_fused.hf.generation.masks import MaskRecipe, deferring_masks, padding_of, recipe_in
@@ -134,7 +134,7 @@ def probe(
     padding = padding_of(None, 1, _TOKENS, model.device)
     with (
         torch.no_grad(),
-        torch_private.without_hooks(model.modules()),
+        module_private.without_hooks(model.modules()),
         intercepting(layers, call),
         deferring_masks(config, (1, _TOKENS), lambda _: padding),
     ):
