@@ -227,6 +227,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void paged_prefill_kernel(
     produce_items(p, shared.stream);
   } else {
     become_consumer();
-    consume(shared.stream, {p.out, p.out_scales, p.static_scale}, {}, p.softcap);
+    consume(shared.stream, {p.out, p.out_scales, p.static_scale}, {}, p.scale, p.softcap);
   }
 }

@@ -2,7 +2,7 @@
 //
 // An item is 128 queries of one head, and V_TILE of its value channels. Each tile of keys lies
 // as shared memory wants it, so one producer warp moves it with one bulk copy. The other
-// three rotate and quantize the next item's queries meanwhile.
+// three describe the next item and bring its queries meanwhile.
 //
 // Constants: THREADS, KV_HEADS, GROUP, V_DIM, V_PADDED, CAUSAL, SUMMARY_ROWS, and those of the
 // headers.
@@ -37,7 +37,6 @@ struct Params {
 
 constexpr int V_PARTS = V_PADDED / V_TILE, PER_KV_HEAD = GROUP * V_PARTS;
 constexpr int QUERY_WARPS = 3;
-constexpr bool STAGES_QUERIES = PADDED <= 128;  // wider ones have no room
 constexpr int FULL_BLOCK = 2;  // as in spec.py. A block is an item's rows by a step's keys
 
 struct Place {
@@ -80,17 +79,15 @@ INLINE int2 masking_range(const Params& p, const Place& place, int row) {
   else return key_range(p, place, row, p.bounds, p.bounds_strides);
 }
 
-// An item's queries. Beyond the last item there are no rows.
 struct Queries {
   const Model* first;
   u32 stride;  // `vectorizable` keeps offsets within an item inside 32 bits
   int rows;
 
-  INLINE Queries(const Params& p, u32 item) : stride(p.q_strides[2]) {
-    const Place place = place_of(p, min(item, item_count(p) - 1));
+  INLINE Queries(const Params& p, const Place& place) : stride(p.q_strides[2]) {
     first = p.q + place.batch * p.q_strides[0] + place.head * p.q_strides[1] +
             place.first_row * p.q_strides[2];
-    rows = item < item_count(p) ? min(p.q_len - place.first_row, ROWS) : 0;
+    rows = min(p.q_len - place.first_row, ROWS);
   }
 
   INLINE const Model* operator()(int row) const { return first + row * stride; }
@@ -121,32 +118,27 @@ INLINE void describe_item(const Params& p, const Place& place, int thread, Item&
   }
 }
 
-INLINE void produce_items(const Params& p, Stream& stream, StagedQueries<QUERY_WARPS>& staged) {
-  const int thread = threadIdx.x - 32, warp = thread / 32;
-  if (STAGES_QUERIES) {
-    const Queries first(p, item_in_round(0));
-    staged.fetch(warp, first.rows, first);
-    wait_for_earlier_copies();
-  }
+INLINE void produce_items(const Params& p, Stream& stream) {
+  const int thread = threadIdx.x - 32;
   for (u32 n = 0; item_in_round(n) < item_count(p); n++) {
     const Place place = place_of(p, item_in_round(n));
-    const Queries queries(p, item_in_round(STAGES_QUERIES ? n + 1 : n));
+    const Queries queries(p, place);
     NO_UNROLL
-    for (int i = thread; !STAGES_QUERIES && i < queries.rows * 4; i += 32 * QUERY_WARPS) {
+    for (int i = thread; i < queries.rows * 4; i += 32 * QUERY_WARPS) {
       if (i % 4 * 64 < DIM) prefetch(queries(i / 4) + i % 4 * 64);
     }
     stream.items.wait_to_write(n);
     if (ITEMS > 2 && n == 2) stream.holds_first_queries.wait(0);
-    describe_item(p, place, thread, stream.item[n % ITEMS]);
-    wait_for_earlier_copies();  // of these queries
     if (STAGES_QUERIES) {
-      staged.store(stream, n, warp, p.scale * LOG2E, queries.rows, queries);
-    } else {
-      store_queries<QUERY_WARPS>(stream, n, warp, queries.rows, p.scale * LOG2E, queries,
-                                 [](int) { return nullptr; });
+      stage_queries<32 * QUERY_WARPS>(stream.q[n % 2], thread, queries.rows, queries);
     }
-    wait_for_earlier_copies();  // of V's scales
-    fence_for_mma();
+    describe_item(p, place, thread, stream.item[n % ITEMS]);
+    if (!STAGES_QUERIES) {
+      store_queries<QUERY_WARPS>(stream, n, thread / 32, queries.rows, p.scale * LOG2E, queries,
+                                 [](int) { return nullptr; });
+      fence_for_mma();
+    }
+    stream.items.full[n % ITEMS].expect_own_copies();
     stream.items.written(n);
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -203,7 +195,9 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
     const Place place = place_of(p, item_in_round(round));
     // Some row sees a key in `any`, and all rows see all keys in `all`.
     int2 any = {p.kv_len, 0}, all = {0, p.kv_len};
-    for (int row = lane; row < ROWS; row += 32) {
+    UNROLL
+    for (int i = 0; i < ROWS / 32; i++) {
+      const int row = lane + 32 * i;
       const int2 outer = key_range(p, place, row, p.bounds, p.bounds_strides);
       const int2 range = BLOCK_MASK ? masking_range(p, place, row) : outer;
       if (outer.x < outer.y) any = {min(any.x, outer.x), max(any.y, outer.y)};
@@ -261,17 +255,17 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 shared[];
-  using Staged = StagedQueries<QUERY_WARPS>;
-  static_assert(sizeof(Stream) + STAGES_QUERIES * sizeof(Staged) <= SHARED_BYTES);
+  static_assert(sizeof(Stream) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
   stream.init(QUERY_WARPS, 1);
   wait_for_earlier_kernels();
   if (threadIdx.x < PRODUCER_THREADS) {
     become_producer<THREADS>();
     if (threadIdx.x < 32) produce_steps(p, stream);
-    else produce_items(p, stream, *(Staged*)(&stream + 1));
+    else produce_items(p, stream);
   } else {
     become_consumer();
-    consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, p.softcap);
+    consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, p.scale,
+            p.softcap);
   }
 }

@@ -33,7 +33,8 @@ def consumer_constants(
     """What prefill_stream.cuh and prefill_consumer.cuh need, for either kind of cache."""
     padded, v_tile = padded_dim(spec.head_dim), min(padded_dim(spec.value_dim), 128)
     stages = tiling.stages
-    staging = 2 * padded if padded <= 128 else 0  # for paged values, or for dense queries
+    # For paged values, or for dense queries. Wider ones have no room.
+    staging = 2 * padded if padded <= 128 else 0
     rows_of_128 = 2 * padded + stages * (padded + v_tile + 8) + staging
     rows_of_128 += 4 * stages * scales_masked_keys(spec)
     # An item is in use until a step into the next one. With fp16 scores, that one's queries are in
@@ -52,6 +53,7 @@ def consumer_constants(
         "STAGES": stages,
         "ITEMS": items,
         "SHARED_BYTES": 128 * rows_of_128 + items * _ITEM_BYTES + _OTHER_BYTES,
+        "STAGES_QUERIES": bool(staging) and not spec.is_paged,
         "ROTATES": not spec.is_paged,
         "HALF_SCORES": has_half_scores(spec),
         "SCALES_MASKED_KEYS": scales_masked_keys(spec),

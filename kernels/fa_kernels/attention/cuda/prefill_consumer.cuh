@@ -13,6 +13,7 @@
 #pragma once
 
 #include "attention/cuda/prefill_scores.cuh"
+#include "attention/cuda/prefill_staging.cuh"
 #include "quant/cuda/steps.cuh"
 
 constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
@@ -113,7 +114,8 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row, floa
   }
 }
 
-INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float softcap) {
+INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float scale,
+                    float softcap) {
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128 - 1, 0);
   // Through a shuffle, so that it stays in a register and is not worked out again at each step.
   const int own_row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 32 / 4;
@@ -133,6 +135,9 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     const u32 stage = n % STAGES;
     if (flags & STARTS_ITEM) {
       stream.items.wait_to_read(++item);
+      if constexpr (STAGES_QUERIES) {
+        quantize_staged(stream.q[item % 2], stream.item[item % ITEMS], row, scale * LOG2E);
+      }
       scores.start_item(stream.q[item % 2]);
     }
     float product[SUMS + 4];

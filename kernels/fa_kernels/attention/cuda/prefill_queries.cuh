@@ -28,21 +28,31 @@ INLINE void unpack(const Part& part, float (&x)[16]) {
   }
 }
 
-// The magnitudes of a row, combined in four chains, as a producer warp is bound by latency.
-template <class Combine> INLINE float over_query(const float (&x)[16], Combine combine) {
+// In four chains, as a warp that works alone is bound by latency.
+template <int N, class Combine> INLINE float over_magnitudes(const float (&x)[N], Combine combine) {
   float parts[4];
   UNROLL
-  for (int i = 0; i < 16; i++)
+  for (int i = 0; i < N; i++)
     parts[i % 4] = i < 4 ? fabsf(x[i]) : combine(parts[i % 4], fabsf(x[i]));
-  const float own = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
-  return across_rotated_row(own, combine);
+  return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+}
+
+template <class Combine> INLINE float over_query(const float (&x)[16], Combine combine) {
+  return across_rotated_row(over_magnitudes(x, combine), combine);
+}
+
+INLINE float fitting_scale(float amax) { return max_nan(amax * (1 / LARGEST_CODE), 0x1p-126f); }
+
+// The consumers look for the largest score, so the codes take the factor's sign.
+INLINE float inverse_of(float scale, float factor) {
+  return __fdividef(1.0f, copysignf(scale, factor));
 }
 
 // A power of two to divide a row's codes by, so that no sum of their products with K's overflows
 // fp16. Rotated channels are all alike in size. Others are not, and small ones need all the room.
+constexpr float ROTATED_HEADROOM = HALF_SCORES ? 4 * PADDED : 1;
 INLINE float headroom(const float (&codes)[16]) {
-  if constexpr (!HALF_SCORES) return 1.0f;
-  if constexpr (ROTATES) return 4.0f * PADDED;
+  if constexpr (ROTATES || !HALF_SCORES) return ROTATED_HEADROOM;
   const float least = fmaxf(over_query(codes, Sum()) * (1 / 128.0f), 1.0f);
   return __int_as_float(__float_as_int(least) + 0x7FFFFF & 0x7F800000);
 }
@@ -52,10 +62,8 @@ INLINE float headroom(const float (&codes)[16]) {
 INLINE void store_part(Stream& stream, u32 n, u32 first, float (&x)[16], float factor,
                        const float* static_scale) {
   const u32 at = rotated_at(), row = first + at / PADDED;
-  const float fitting = max_nan(over_query(x, MaxNan()) * (1 / LARGEST_CODE), 0x1p-126f);
-  const float scale = read_or(static_scale, 0, fitting);
-  // The consumers look for the largest score, so the factor has to be positive.
-  float inverse = __fdividef(1.0f, copysignf(scale, factor));
+  const float scale = read_or(static_scale, 0, fitting_scale(over_query(x, MaxNan())));
+  float inverse = inverse_of(scale, factor);
   if constexpr (!ROTATES) {  // a static scale saturates, and has to before the headroom is made
     UNROLL
     for (float& value : x) value = max_nan(min_nan(value * inverse, 448.0f), -448.0f);
@@ -84,39 +92,3 @@ INLINE void store_queries(Stream& stream, u32 n, int warp, int rows, float facto
     store_part(stream, n, first, x, factor, scale_at(first + rotated_at() / PADDED));
   }
 }
-
-// An item's 16-bit queries, fetched while the item before it is made. Beside the stream of keys, a
-// load from the L2 cache takes longer than the work on a part. A thread reads only its own copies.
-template <int WARPS> struct StagedQueries {
-  Vector<u32, 4> halves[ROWS / PART_ROWS][2][32];
-
-  template <class Query> INLINE void fetch_part(u32 first, int rows, Query query) {
-    UNROLL
-    for (int i = 0; i < 2; i++) {
-      const u32 row = first + loaded_at(i) / PADDED, channel = loaded_at(i) % PADDED;
-      const bool exists = row < rows && (DIM == PADDED || channel < DIM);
-      start_copy(&halves[first / PART_ROWS][i][threadIdx.x % 32], query(row) + channel, exists);
-    }
-  }
-
-  template <class Query> INLINE void fetch(int warp, int rows, Query query) {
-    NO_UNROLL
-    for (u32 first = warp * PART_ROWS; first < ROWS; first += WARPS * PART_ROWS) {
-      fetch_part(first, rows, query);
-    }
-  }
-
-  // Quantizes the queries of item n, which have arrived, and fetches the next `rows` in their
-  // place.
-  template <class Query>
-  INLINE void store(Stream& stream, u32 n, int warp, float factor, int rows, Query query) {
-    NO_UNROLL
-    for (u32 first = warp * PART_ROWS; first < ROWS; first += WARPS * PART_ROWS) {
-      const auto& own = halves[first / PART_ROWS];
-      float x[16];
-      unpack({own[0][threadIdx.x % 32], own[1][threadIdx.x % 32]}, x);
-      store_part(stream, n, first, x, factor, nullptr);
-      fetch_part(first, rows, query);
-    }
-  }
-};

@@ -1,7 +1,7 @@
 // What the producers of a prefill block hand to its consumers, in shared memory.
 //
 // A block is persistent, and works through items of 128 query rows. One warpgroup produces: it
-// quantizes each item's queries, and streams the key tiles that they see. Two warpgroups consume
+// brings each item's queries, and streams the key tiles that they see. Two warpgroups consume
 // 64 rows each. A step of the stream holds a tile of K and the tile of V from the step before,
 // because a consumer multiplies those two at the same time.
 //
@@ -9,7 +9,7 @@
 // channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
 // follow the channels, which makes the tensor cores add up the weights as well.
 //
-// Constants: PADDED, V_TILE, STAGES, ITEMS, SCALES_MASKED_KEYS.
+// Constants: PADDED, V_TILE, STAGES, ITEMS, STAGES_QUERIES, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "common/cuda/hopper.cuh"
@@ -46,7 +46,7 @@ struct alignas(16) Step {
 };
 
 struct Stream {
-  u8 q[2][ROWS * PADDED];
+  u8 q[2][ROWS * PADDED * (STAGES_QUERIES ? 2 : 1)];
   u8 k[STAGES][KEYS * PADDED];
   u8 v[STAGES][(V_TILE + 8) * KEYS];
   Item item[ITEMS];

@@ -32,6 +32,20 @@ template <class Combine> INLINE float across_rotated_row(float x, Combine combin
   return PADDED == 256 ? across_lanes<1, 2>(x, combine) : x;
 }
 
+// Those for the bits of the index from FIRST on.
+template <int FIRST, int N> INLINE void butterflies(float (&x)[N]) {
+  UNROLL
+  for (int bit = FIRST; bit < N; bit *= 2) {
+    UNROLL
+    for (int i = 0; i < N; i++) {
+      if (i & bit) continue;
+      const float other = x[i + bit];
+      x[i + bit] = x[i] - other;
+      x[i] += other;
+    }
+  }
+}
+
 template <class T> INLINE void rotate(const Part& part, float (&x)[16]) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   u32 matrix[4];
@@ -53,16 +67,30 @@ template <class T> INLINE void rotate(const Part& part, float (&x)[16]) {
     }
     x[2 * i] = y[0], x[2 * i + 8] = y[1], x[2 * i + 1] = y[2], x[2 * i + 9] = y[3];
   }
+  butterflies<2>(x);
+}
+
+// The same rotation of 16 rows that a warp holds as an MMA's A operands, one for each 16 channels.
+// A thread ends with channels 4t..4t+3 of each 16, in rows g and g + 8, as an 8-bit operand has them.
+template <class T, int RUNS>
+INLINE void rotate_operand(const u32 (&operand)[RUNS][4], u32 lane, float (&x)[2][4 * RUNS]) {
+  const int g = lane / 4, t = lane % 4;
   UNROLL
-  for (int bit = 2; bit < 16; bit *= 2) {
+  for (int pair = 0; pair < 4; pair += 2) {
+    const int channel = g / 2 * 4 + pair + g % 2;  // that column g of the matrix makes
+    const auto signs = [&](int k) {
+      const float sign = __popc(channel & k) % 2 ? -1.0f : 1.0f;
+      return pack2<T>(sign, g % 2 ? -sign : sign);
+    };
     UNROLL
-    for (int i = 0; i < 16; i++) {
-      if (i & bit) continue;
-      const float other = x[i + bit];
-      x[i + bit] = x[i] - other;
-      x[i] += other;
+    for (int run = 0; run < RUNS; run++) {
+      float y[4] = {};
+      warp_mma<T>(y, operand[run], signs(2 * t), signs(2 * t + 8));
+      UNROLL
+      for (int i = 0; i < 4; i++) x[i / 2][4 * run + pair + i % 2] = y[i];
     }
   }
+  butterflies<4>(x[0]), butterflies<4>(x[1]);
 }
 
 INLINE u32 four_codes(const float* x, float inverse) {

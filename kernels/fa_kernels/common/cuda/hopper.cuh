@@ -62,6 +62,12 @@ struct Barrier {
     if (is_leader()) arrive();
   }
 
+  // The phase also waits for the copies that this thread has made with `start_copy`.
+  INLINE void expect_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   // The phase also waits for the copy.
   INLINE void copy(void* target, const void* source, int bytes) {
     asm volatile(
@@ -137,11 +143,6 @@ INLINE void start_copy(void* target, const void* source, bool exists = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                "l"(source), "r"(exists ? 16 : 0)
                : "memory");
-}
-
-// Closes a group of copies, and waits for all groups before it.
-INLINE void wait_for_earlier_copies() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
 }
 
 // Lets the tensor cores see what ordinary stores have put in shared memory.
