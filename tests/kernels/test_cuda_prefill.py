@@ -29,12 +29,13 @@ def test_lengths(q_len, kv_len, causal, query_dtype):
     check(random_qkv(2, 8, 2, q_len, kv_len, 128), causal=causal, query_dtype=query_dtype)
 
 
+@formats
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(40, 40), (64, 64), (80, 80), (256, 256), (192, 128), (128, 64)]
 )
-def test_head_sizes(dim, value_dim):
+def test_head_sizes(dim, value_dim, query_dtype):
     q, k, v = random_qkv(2, 14, 2, 900, 900, dim, torch.float16 if dim == 80 else None)
-    check((q, k, v[..., :value_dim]), causal=True, query_dtype=E4M3)
+    check((q, k, v[..., :value_dim]), causal=True, query_dtype=query_dtype)
 
 
 @pytest.mark.parametrize("q_len", [70, 530])
@@ -49,6 +50,15 @@ def test_masks(kind, q_len):
 def test_many_short_items_in_each_block(kv_len, query_dtype):
     """The producers then run as far ahead of the consumers as their slots allow."""
     check(random_qkv(1, 16, 16, 8000, kv_len, 128), query_dtype=query_dtype)
+
+
+@formats
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_busy_gpu_gives_the_same_bits_each_time(dim, query_dtype):
+    """Queries are quantized in place, and INT8's MMAs follow an FP8 one with no wait."""
+    inputs = random_qkv(2, 16, 4, 4096, dim=dim)
+    first, *others = (routes.run("cuda", *inputs, query_dtype=query_dtype).out for _ in range(20))
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -115,20 +125,22 @@ def test_a_non_finite_input_shows_in_its_own_head_only(operand, poison, query_dt
     assert out.isfinite().flatten(2).all(2)[0].tolist() == [True, False] + [True] * 198
 
 
+@formats
 @pytest.mark.parametrize("dim", [64, 128])
-def test_a_non_finite_query_spares_its_neighbours(dim):
+def test_a_non_finite_query_spares_its_neighbours(dim, query_dtype):
     q, k, v = random_qkv(1, 2, 2, 300, dim=dim)
     q[0, 0, 10, 3], q[0, 0, 201, 3] = math.nan, math.inf
-    out = routes.run("cuda", q, k, v, causal=True, query_dtype=E4M3).out
+    out = routes.run("cuda", q, k, v, causal=True, query_dtype=query_dtype).out
     assert (~out[0, 0].isfinite().all(1)).nonzero().flatten().tolist() == [10, 201]
 
 
+@formats
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_non_finite_key_spares_the_queries_before_it(poison, dim):
+def test_a_non_finite_key_spares_the_queries_before_it(poison, dim, query_dtype):
     q, k, v = random_qkv(1, 2, 2, 300, dim=dim)
     k[0, 0, 201, 3] = poison
-    out = routes.run("cuda", q, k, v, causal=True, query_dtype=E4M3).out
+    out = routes.run("cuda", q, k, v, causal=True, query_dtype=query_dtype).out
     assert out[0, 0].isfinite().all(1).tolist() == [True] * 201 + [False] * 99
 
 
@@ -139,10 +151,12 @@ def test_fp16_keys_that_outgrow_fp16_when_centred():
     assert (out == 3).all()
 
 
-def test_huge_logits_pick_the_best_key():
+@formats
+@pytest.mark.parametrize("size", [30, 1000, 30000])
+def test_huge_logits_pick_the_best_key(size, query_dtype):
     _, k, v = random_qkv(1, 2, 2, 256, dim=64)
-    out = routes.run("cuda", k * 30000, k, v, query_dtype=E4M3).out
-    exact = numerics.exact_attention(k * 30000, k, v)
+    out = routes.run("cuda", k * size, k, v, query_dtype=query_dtype).out
+    exact = numerics.exact_attention(k * size, k, v)
     assert numerics.relative_error(out, exact) < numerics.FP8_ATTENTION
 
 

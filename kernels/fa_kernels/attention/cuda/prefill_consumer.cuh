@@ -19,6 +19,8 @@
 constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
 constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
 constexpr int SUMS = V_TILE / 2;
+// Words of weights that a step makes for the next. ptxas would else copy their integer scores.
+constexpr int EARLY_WORDS = INTEGER_SCORES ? 4 : 0;
 static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
 struct Epilogue {
@@ -123,7 +125,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
   float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
   Scores scores;
-  u32 item = -1, n = 0;
+  u32 weights[16] = {}, item = -1, n = 0;
   int2 header;  // a step's flags and K's scale
 
   const auto read_header = [&](u32 step) {
@@ -131,7 +133,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     header = *(const int2*)&stream.step[step % STAGES];
   };
   const auto next_flags = [&] { return __shfl_sync(ALL_LANES, header.x, 0); };
-  const auto run_step = [&](const int flags, bool keeps_factors) {
+  const auto run_step = [&](const int flags, bool is_plain) {
     const u32 stage = n % STAGES;
     if (flags & STARTS_ITEM) {
       stream.items.wait_to_read(++item);
@@ -141,13 +143,12 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       scores.start_item(stream.q[item % 2]);
     }
     float product[SUMS + 4];
-    u32 weights[16];
     const u32 v = shared_address(stream.v[stage]);
     UNROLL
     for (int key = 0; key < KEYS; key += 32) {
       UNROLL
       for (int i = key / 8; i < key / 8 + 4; i++) {
-        weights[i] = scores.weights(i);
+        if (i >= EARLY_WORDS) weights[i] = scores.weights(i);
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
@@ -157,16 +158,15 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     mma_commit();
     mma_begin();
     Scores::Products products;
-    scores.start_mma(products, stream.q[item % 2], warpgroup, stream.k[stage]);
+    scores.start_mma(products, stream, item, warpgroup, stage);
     mma_commit();
 
     const Item& rows = stream.item[item % ITEMS];
-    if (keeps_factors) {
-      read_header(n + 1);  // there is nothing else to do until P x V ends
-    } else {
+    if (!is_plain || !HALF_SCORES) {
       const float k_scale = __int_as_float(header.y);
       scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     }
+    if (is_plain) read_header(n + 1);  // there is nothing else to do until P x V ends
     mma_wait<1>();
     pin(product), pin(weights);
     UNROLL
@@ -189,7 +189,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       UNROLL
       for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
     }
-    if (!keeps_factors && !(flags & ENDS_STREAM)) read_header(n + 1);
+    if (!is_plain && !(flags & ENDS_STREAM)) read_header(n + 1);
 
     mma_wait<0>();
     scores.finish_mma(products, flags & MASKED, stream.key_scales[stage], softcap);
@@ -201,11 +201,15 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     UNROLL
     for (int r = 0; r < 2; r++) {
       top[r] = fmaxf(top[r], highest[r]);
-      const float next = fmaxf(highest[r], top[r] - P_REACH);
+      // Integer scores give no weight that is NaN, so the anchor carries it.
+      const float least = top[r] - P_REACH;
+      const float next = INTEGER_SCORES ? max_nan(highest[r], least) : fmaxf(highest[r], least);
       rescale[r] = fast_exp2(anchor[r] - next);
       anchor[r] = next;
     }
     scores.set_anchors(anchor, highest);
+    UNROLL
+    for (int i = 0; i < EARLY_WORDS; i++) weights[i] = scores.weights(i);
   };
 
   read_header(0);
@@ -215,13 +219,13 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (flags & ENDS_STREAM) return;
     // Most steps have no flags, and get a copy of the code without branches, 30 clocks each.
     if (next_flags()) continue;
-    do run_step(0, HALF_SCORES);
+    do run_step(0, true);
     while (!next_flags());
   }
 }
 
 // Consumers take the registers that they need not to spill, and the producers share the rest.
-constexpr int CONSUMER_REGISTERS = HALF_SCORES && PADDED <= 128 ? 216 : 232;
+constexpr int CONSUMER_REGISTERS = !HALF_SCORES || PADDED > 128 ? 232 : STAGES_QUERIES ? 224 : 216;
 
 template <int THREADS> INLINE void become_producer() {
   constexpr int WARPGROUPS = THREADS / 128, ALL = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;

@@ -55,12 +55,13 @@ struct FullScores {
   // `slot` holds the queries from now on.
   INLINE void start_item(const u8* slot) {}
 
-  INLINE void start_mma(auto& products, const u8* slot, int warpgroup, const u8* keys) {
-    const u32 q = shared_address(slot) + warpgroup * 64 * min(PADDED, 128);
+  INLINE void start_mma(auto& products, const Stream& stream, u32 item, int warpgroup, u32 stage,
+                        bool adds = false) {
+    const u32 q = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
+    const u32 k = shared_address(stream.k[stage]);
     UNROLL
     for (int i = 0; i < PADDED; i += 32) {
-      mma(products, descriptor<PADDED, ROWS>(q, i),
-          descriptor<PADDED, KEYS>(shared_address(keys), i), i > 0);
+      mma(products, descriptor<PADDED, ROWS>(q, i), descriptor<PADDED, KEYS>(k, i), adds || i > 0);
     }
   }
 
@@ -74,6 +75,10 @@ struct FullScores {
     pin(products);
     UNROLL
     for (int i = 0; i < 64; i++) logits[i] = float(products[i]);
+    scale_logits(is_masked, key_scales, softcap);
+  }
+
+  INLINE void scale_logits(bool is_masked, const float* key_scales, float softcap) {
     if (SCALES_MASKED_KEYS && is_masked) {
       UNROLL
       for (int i = 0; i < 64; i += 4) {
@@ -96,18 +101,20 @@ struct FullScores {
     logits[i + 1] = sees_second ? logits[i + 1] : -INFINITY;
   }
 
+  template <class Combine> INLINE float over_row(int r, Combine combine) const {
+    float even = logits[2 * r], odd = logits[2 * r + 1];
+    UNROLL
+    for (int i = 4 + 2 * r; i < 64; i += 4) {
+      even = combine(even, logits[i]), odd = combine(odd, logits[i + 1]);
+    }
+    return across_row(combine(even, odd), combine);
+  }
+
   // The largest logit of each row.
   INLINE void find_maxima(float (&highest)[2]) {
+    // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
     UNROLL
-    for (int r = 0; r < 2; r++) {
-      float even = logits[2 * r], odd = logits[2 * r + 1];
-      UNROLL
-      for (int i = 4 + 2 * r; i < 64; i += 4) {
-        even = fmaxf(even, logits[i]), odd = fmaxf(odd, logits[i + 1]);
-      }
-      // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
-      highest[r] = __fmul_ru(across_row(fmaxf(even, odd), Max()), factor[r]);
-    }
+    for (int r = 0; r < 2; r++) highest[r] = __fmul_ru(over_row(r, Max()), factor[r]);
   }
 
   // The logit `anchor` gets TOP_CODE. It is the row's `highest`, unless the tile does not matter.
@@ -119,13 +126,15 @@ struct FullScores {
     }
   }
 
+  INLINE float code(int word, int j) const {
+    return fmaf(logits[word / 2 * 8 + word % 2 * 2 + j], slope[word % 2], offset[word % 2]);
+  }
+
   // Word i of an MMA's A operand.
   INLINE u32 weights(int i) const {
-    const float* x = logits + i / 2 * 8 + i % 2 * 2;
-    const auto code = [&](int j) { return fmaf(x[j], slope[i % 2], offset[i % 2]); };
     u32 even, odd;
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(code(4)), "f"(code(0)));
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(code(5)), "f"(code(1)));
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(even) : "f"(code(i, 4)), "f"(code(i, 0)));
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(code(i, 5)), "f"(code(i, 1)));
     return __byte_perm(even, odd, 0x6240);
   }
 
@@ -153,10 +162,11 @@ struct HalfScores {
     }
   }
 
-  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
+  INLINE void start_mma(Products& products, const Stream& stream, u32, int, u32 stage) {
+    const u32 k = shared_address(stream.k[stage]);
     UNROLL
     for (int i = 0; i < PADDED; i += 32) {
-      mma(products, queries + i / 8, descriptor<PADDED, KEYS>(shared_address(keys), i), i > 0);
+      mma(products, queries + i / 8, descriptor<PADDED, KEYS>(k, i), i > 0);
     }
   }
 
@@ -226,83 +236,76 @@ struct HalfScores {
   INLINE void hold_weights(bool) {}  // these are made so fast that it would not pay
 };
 
-// INT8's sums, which never become floats. A score's distance from its row's maximum is below 2^23,
-// so its bits read as a subnormal float of that many units. One multiply-add then leaves the code
-// in the bits of another subnormal, or a negative number, which the packing saturates to zero.
+// INT8's sums, which need no conversion. They start from the bits of the float BIAS and stay below
+// 2^22, so each reads as the float BIAS + sum * UNIT. Rounding a row's offset at that size shifts
+// its scores by less than two, where rounding Q and K has moved them by hundreds.
 //
-// A masked tile has a scale for each key, so it takes the way of FullScores up to its anchors.
-struct IntegerScores {
-  using Products = int[64];
-  FullScores masked;  // its logits also hold the bits of the sums
+// A masked tile has a scale for each key, so it takes the way of FullScores to its logits.
+struct IntegerScores : FullScores {
+  static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
-  int top[2] = {};
-  float slope[2] = {}, top_code[2] = {};
+  float top[2];
 
-  INLINE int sum(int i) const { return __float_as_int(masked.logits[i]); }
+  static INLINE float sum_of(float biased) { return fmaf(biased, 1 / UNIT, -BIAS / UNIT); }
 
-  INLINE void start_item(const u8* slot) {}
-
-  INLINE void start_mma(Products& products, const u8* slot, int warpgroup, const u8* keys) {
-    masked.start_mma(products, slot, warpgroup, keys);
+  // An MMA of 32 times 1.5 x 1 sets the bias. Any other way costs an instruction for each score.
+  INLINE void start_mma(auto& products, const Stream& stream, u32 item, int warpgroup, u32 stage) {
+    const auto repeated = [](const void* bytes) { return u64(shared_address(bytes) / 16); };
+    set_to_product(products, repeated(stream.three_halves), repeated(stream.v[0] + V_TILE * KEYS));
+    FullScores::start_mma(products, stream, item, warpgroup, stage, true);
   }
 
-  INLINE void set_factors(float first, float second) { masked.set_factors(first, second); }
-
-  INLINE void finish_mma(Products& products, bool masks, const float* key_scales, float) {
+  INLINE void finish_mma(auto& products, bool masks, const float* key_scales, float) {
     is_masked = masks;
-    if (is_masked) return masked.finish_mma(products, true, key_scales, 0.0f);
     pin(products);
     UNROLL
-    for (int i = 0; i < 64; i++) masked.logits[i] = __int_as_float(products[i]);
-  }
-
-  INLINE void hide(int i, bool sees_first, bool sees_second) {
-    masked.hide(i, sees_first, sees_second);
+    for (int i = 0; i < 64; i++) logits[i] = __int_as_float(products[i]);
+    if (!is_masked) return;
+    UNROLL
+    for (float& logit : logits) logit = sum_of(logit);
+    scale_logits(true, key_scales, 0.0f);
   }
 
   INLINE void find_maxima(float (&highest)[2]) {
-    if (is_masked) return masked.find_maxima(highest);
-    const auto larger = [](int a, int b) { return max(a, b); };
+    // Positive floats are in the order of their bits, and an integer maximum takes three at once.
+    const auto larger = [](float a, float b) {
+      return __int_as_float(max(__float_as_int(a), __float_as_int(b)));
+    };
     UNROLL
     for (int r = 0; r < 2; r++) {
-      int even = sum(2 * r), odd = sum(2 * r + 1);
-      UNROLL
-      for (int i = 4 + 2 * r; i < 64; i += 4) even = max(even, sum(i)), odd = max(odd, sum(i + 1));
-      top[r] = across_row(max(even, odd), larger);
-      highest[r] = float(top[r]) * masked.factor[r];
+      if (is_masked) highest[r] = over_row(r, MaxNan());
+      else top[r] = over_row(r, larger), highest[r] = sum_of(top[r]) * factor[r];
     }
   }
 
   INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
     if (is_masked) {
-      top[0] = top[1] = 0;
       UNROLL
-      for (int i = 0; i < 64; i++) {
-        const float distance = (anchor[i / 2 % 2] - masked.logits[i]) * 0x1p-126f;
-        masked.logits[i] = __int_as_float(-__float_as_int(distance));
-      }
+      for (int i = 0; i < 64; i++) logits[i] -= anchor[i / 2 % 2];
+      slope[0] = slope[1] = 8.0f, offset[0] = offset[1] = TOP_CODE;
+      return;
     }
     UNROLL
     for (int r = 0; r < 2; r++) {
-      slope[r] = -8 * (is_masked ? 0x1p-23f : masked.factor[r]);
-      top_code[r] = is_masked || highest[r] >= anchor[r] ? TOP_CODE * 0x1p-149f : 0.0f;
+      // At a steeper slope, rounding the offset could take the largest weight to zero.
+      slope[r] = fminf(factor[r] * (8 / UNIT), 32 / UNIT);
+      offset[r] = highest[r] >= anchor[r] ? __fmaf_rd(top[r], -slope[r], TOP_CODE) : -INFINITY;
     }
   }
 
+  // Two roundings and their packing are one instruction, which makes a NaN zero.
   INLINE u32 weights(int i) const {
-    const auto code = [&](int j) {
-      const float distance = __int_as_float(top[i % 2] - sum(i / 2 * 8 + i % 2 * 2 + j));
-      return __float_as_int(fmaf(distance, slope[i % 2], top_code[i % 2]));
-    };
+    const auto rounded = [&](int j) { return __float2int_rn(code(i, j)); };
     u32 word;
     asm("cvt.pack.sat.u8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"
         : "=&r"(word)
-        : "r"(code(0)), "r"(code(1)), "r"(code(4)), "r"(code(5)));
+        : "r"(rounded(0)), "r"(rounded(1)), "r"(rounded(4)), "r"(rounded(5)));
     return word;
   }
 
-  INLINE void hold_weights(bool always) { keep_order(always), pin(top); }
+  INLINE void hold_weights(bool) {}
 };
 
-using WideScores = Either<same<Code, s8> && !SOFTCAP, IntegerScores, FullScores>::type;
+constexpr bool INTEGER_SCORES = same<Code, s8> && !SOFTCAP;
+using WideScores = Either<INTEGER_SCORES, IntegerScores, FullScores>::type;
 using Scores = Either<HALF_SCORES, HalfScores, WideScores>::type;

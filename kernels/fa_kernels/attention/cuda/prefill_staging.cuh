@@ -42,7 +42,8 @@ INLINE void quantize_staged(u8* slot, Item& item, int row, float factor) {
   rotate_operand<Model>(operand, thread % 32, x);
   UNROLL
   for (int r = 0; r < 2; r++) {
-    const float scale = fitting_scale(across_lanes<1, 4>(over_magnitudes(x[r], MaxNan()), MaxNan()));
+    const float scale =
+        fitting_scale(across_lanes<1, 4>(over_magnitudes(x[r], MaxNan()), MaxNan()));
     const float inverse = inverse_of(scale, factor) * (1 / ROTATED_HEADROOM);
     UNROLL
     for (int run = 0; run < RUNS; run++) codes[run][r] = four_codes(x[r] + 4 * run, inverse);

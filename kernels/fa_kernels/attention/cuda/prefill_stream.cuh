@@ -9,7 +9,7 @@
 // channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
 // follow the channels, which makes the tensor cores add up the weights as well.
 //
-// Constants: PADDED, V_TILE, STAGES, ITEMS, STAGES_QUERIES, SCALES_MASKED_KEYS.
+// Constants: Code, PADDED, V_TILE, STAGES, ITEMS, STAGES_QUERIES, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "common/cuda/hopper.cuh"
@@ -49,6 +49,7 @@ struct Stream {
   u8 q[2][ROWS * PADDED * (STAGES_QUERIES ? 2 : 1)];
   u8 k[STAGES][KEYS * PADDED];
   u8 v[STAGES][(V_TILE + 8) * KEYS];
+  u32 three_halves[32];  // in e4m3, for IntegerScores
   Item item[ITEMS];
   Step step[STAGES];
   float key_scales[STAGES][SCALES_MASKED_KEYS ? KEYS : 2];  // for a masked step, if it has them
@@ -65,10 +66,11 @@ struct Stream {
       steps.init(step_writers, CONSUMER_WARPS);
       if (ITEMS > 2) holds_first_queries.init(CONSUMER_WARPS);
     }
-    constexpr u32 ONES = 0x38383838;
+    constexpr u32 ONES = 0x38383838, THREE_HALVES = 0x3C3C3C3C;
     for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
       ((u32*)(v[stage] + V_TILE * KEYS))[threadIdx.x] = ONES;
     }
+    if (same<Code, s8> && threadIdx.x < 32) three_halves[threadIdx.x] = THREE_HALVES;
     fence_for_mma();
     __syncthreads();
   }

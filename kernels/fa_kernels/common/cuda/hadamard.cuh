@@ -71,7 +71,8 @@ template <class T> INLINE void rotate(const Part& part, float (&x)[16]) {
 }
 
 // The same rotation of 16 rows that a warp holds as an MMA's A operands, one for each 16 channels.
-// A thread ends with channels 4t..4t+3 of each 16, in rows g and g + 8, as an 8-bit operand has them.
+// A thread ends with channels 4t..4t+3 of each 16, in rows g and g + 8, as an 8-bit operand has
+// them.
 template <class T, int RUNS>
 INLINE void rotate_operand(const u32 (&operand)[RUNS][4], u32 lane, float (&x)[2][4 * RUNS]) {
   const int g = lane / 4, t = lane % 4;

@@ -278,6 +278,15 @@ INLINE void mma(int (&d)[64], u64 a, u64 b, bool adds) {
       : "l"(a), "l"(b), "r"(int(adds)));
 }
 
+// The bits of floats, from e4m3 operands. An INT8 MMA may follow with no wait, as its shape is
+// this.
+INLINE void set_to_product(int (&d)[64], u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_64
+               "}, %64, %65, 0, 1, 1;"
+               : OPERANDS_32("+r", d, 0), OPERANDS_32("+r", d, 32)
+               : "l"(a), "l"(b));
+}
+
 // Here d holds pairs of fp16.
 INLINE void mma(u32 (&d)[32], const u32* a, u64 b, bool adds) {
   asm volatile(
