@@ -9,6 +9,7 @@ import math
 import pytest
 import torch
 
+from fa_kernels.attention.numerics import LEAST_MEAN_KEYS
 from fa_kernels.attention.schedule import split_schedule
 from fa_kernels.kv_cache.fp8_cache import centre_of
 from fa_kernels.kv_cache.op import UNPACK
@@ -29,6 +30,14 @@ check = functools.partial(routes.check, "triton")
 def test_causal_prefill(q_len, kv_len, precision):
     inputs = random_qkv(1, 2, 1, q_len, kv_len, 64)
     check(inputs, causal=True, query_dtype=PRECISIONS[precision])
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=pytest.mark.hopper)])
+def test_the_mean_of_some_keys_takes_out_a_bias(backend):
+    q, k, v = random_qkv(1, 1, 1, 70, 3 * LEAST_MEAN_KEYS + 50, 64)
+    k = k + 20 * torch.randn_like(k[:, :, :1])
+    k[:, :, ::3] += 0.25  # so that the mean of other keys would round otherwise
+    routes.check(backend, (q, k, v), query_dtype=E4M3)
 
 
 @pytest.mark.parametrize("precision", ["16-bit", "fp8"])

@@ -20,6 +20,8 @@ SWALLOWING_BIAS = -(2.0**50)
 # A centre of K is checked against a sample of this many keys. Hidden keys drop out of the sample,
 # and it counts only if the least number remain.
 CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES = 32, 4
+# The mean of this many keys centres as well as that of all, which would cost a pass over K.
+LEAST_MEAN_KEYS = 4096
 
 # With fp16 scores, a step is shorter if its tile of K has the scale of the last. So a scale rounds
 # up to 8 times a power of 16, which puts keys of unit size midway between two. e4m3 has the range
@@ -30,6 +32,12 @@ STEADY_RANGE = 64
 def key_group_slots(kv_len: int) -> int:
     """How many groups of keys can have a centre of their own. The length may be symbolic."""
     return kv_len // 16 + 8
+
+
+def mean_step(spec: AttentionSpec) -> int:
+    """Of each so many keys, the first counts for K's mean. Under a mask, all that are seen do."""
+    is_masked = spec.hides_keys or spec.mask.kind is not None
+    return 1 if is_masked else max(spec.kv.length // LEAST_MEAN_KEYS, 1)
 
 
 def has_half_scores(spec: AttentionSpec) -> bool:

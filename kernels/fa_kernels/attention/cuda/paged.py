@@ -28,6 +28,7 @@ _LAYOUT = (
     "V_TILE",
     "STAGES",
     "ITEMS",
+    "STAGES_QUERIES",
     "SCALES_MASKED_KEYS",
 )
 _SLOT_HEADER_BYTES = 128  # of a gathered tile, as in paged_items.cuh

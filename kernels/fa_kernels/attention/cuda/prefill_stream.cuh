@@ -9,7 +9,7 @@
 // channels the even ones come first, so that a thread ends with 4 neighbours. Eight rows of ones
 // follow the channels, which makes the tensor cores add up the weights as well.
 //
-// Constants: Code, PADDED, V_TILE, STAGES, ITEMS, STAGES_QUERIES, SCALES_MASKED_KEYS.
+// Constants: PADDED, V_TILE, STAGES, ITEMS, STAGES_QUERIES, SCALES_MASKED_KEYS.
 #pragma once
 
 #include "common/cuda/hopper.cuh"
@@ -70,7 +70,7 @@ struct Stream {
     for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
       ((u32*)(v[stage] + V_TILE * KEYS))[threadIdx.x] = ONES;
     }
-    if (same<Code, s8> && threadIdx.x < 32) three_halves[threadIdx.x] = THREE_HALVES;
+    if (threadIdx.x < 32) three_halves[threadIdx.x] = THREE_HALVES;
     fence_for_mma();
     __syncthreads();
   }

@@ -27,7 +27,7 @@ struct Params {
   u8* masked_codes;
   float* masked_scales;
   i64 k_strides[3], v_strides[3], span_strides[2], key_mask_stride, groups_stride;
-  int key_limit, chunks, tiles, slots;
+  int key_limit, chunks, tiles, mean_step, slots;
 };
 
 constexpr int KEYS = 128, THREADS = 256, WARPS = THREADS / 32;
@@ -53,6 +53,13 @@ struct Head {
       const int* pair = p.span + batch * p.span_strides[0];
       first = min(max(pair[0], 0), end), end = min(pair[p.span_strides[1]], end);
     }
+  }
+
+  // Only for a head with no span and no mask, unless the step is 1.
+  INLINE Head at_steps(int step) const {
+    Head some = *this;
+    some.stride *= step, some.end = (end + step - 1) / step;
+    return some;
   }
 
   // A bit for each of the keys key + STEP * i that some query sees.
@@ -266,7 +273,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void tiles_kernel(
   const Head head(p, flat_head, is_v ? p.v : p.k, is_v ? p.v_strides : p.k_strides);
   if constexpr (FINDS_STATISTICS) {
     if (is_v) find_statistics<true>(head, index, p.chunks);
-    else if (CENTRES) find_statistics<false>(head, index, p.chunks);
+    else if (CENTRES) find_statistics<false>(head.at_steps(p.mean_step), index, p.chunks);
   } else {
     // Attention reads no tile outside the span. The first tile also writes V's scales.
     if (index > 0 && (index * KEYS >= head.end || (index + 1) * KEYS <= head.first)) return;

@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fa_kernels.attention.numerics import STEADY_RANGE, has_half_scores, scales_masked_keys
+from fa_kernels.attention.numerics import (
+    STEADY_RANGE,
+    has_half_scores,
+    mean_step,
+    scales_masked_keys,
+)
 from fa_kernels.attention.schedule import CUDA_KEYS, MOST_STATISTICS_CHUNKS, statistics_chunks
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.centres import key_centres, used_keys
@@ -84,6 +89,7 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
             groups_stride=broadcast_strides(inputs.key_groups, 2)[0],
             chunks=chunks,
             tiles=tiles,
+            mean_step=mean_step(spec),
             slots=0 if centres is None else centres.shape[1],
         )
 

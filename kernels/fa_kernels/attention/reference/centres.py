@@ -3,7 +3,7 @@
 A key's rounding error grows with its distance from the centre, so the centre has to lie among
 the keys that a query sees, whatever the other keys hold. Each of `fa_kernels.attention.mask` takes:
 
-1. the mean of all keys that some query sees;
+1. the mean of the keys that some query sees, at steps of `mean_step`;
 2. or, if that is far from a sample of the group's keys, the sample's mean;
 3. or, if that is far from the group's leading keys, their mean. Under a causal mask, all queries
    see the leading keys, and some see no others.
@@ -24,7 +24,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_kernels.attention.numerics import CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES
+from fa_kernels.attention.numerics import CENTRE_SAMPLES, LEAST_CENTRE_SAMPLES, mean_step
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.kv_cache.spec import CENTRE_REACH
 
@@ -55,7 +55,8 @@ def key_centres(spec: AttentionSpec, inputs: DenseInputs, k: Tensor, used: Tenso
     steps = torch.arange(CENTRE_SAMPLES, device=k.device)
     usable = used & k.isfinite().all(3, keepdim=True)
 
-    centre = k.where(k.isfinite(), 0).sum(2, True) / used.sum(2, keepdim=True).clamp_min(1)
+    some, counts = (x[:, :, :: mean_step(spec)] for x in (k, used))
+    centre = some.where(some.isfinite(), 0).sum(2, True) / counts.sum(2, True).clamp_min(1)
     spaced = first + (2 * steps + 1) * (end - first) // (2 * CENTRE_SAMPLES)
     whole = _sample(k, usable, spaced, end)
     centre = whole.mean.where(whole.is_far_from(centre), centre)

@@ -21,7 +21,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fa_kernels.attention.numerics import scales_masked_keys
+from fa_kernels.attention.numerics import mean_step, scales_masked_keys
 from fa_kernels.attention.schedule import MOST_STATISTICS_CHUNKS, prefill_tiling, statistics_chunks
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.centres import key_centres, used_keys
@@ -116,14 +116,14 @@ def query_kernel(
         tl.store(scales + first + tl.arange(0, ROWS), scale)
 
 
-@triton.jit(do_not_specialize=["key_limit", "key_mask_stride", "chunks"])
+@triton.jit(do_not_specialize=["key_limit", "key_mask_stride", "chunks", "step"])
 def statistics_kernel(
     k, k_strides, v, v_strides, span, span_strides, key_mask, key_mask_stride, key_limit,
-    stats, chunks,
+    stats, chunks, step,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, V_DIM: tl.constexpr,
     V_PADDED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """For one chunk of one head's keys: the sum of K, the amax of V, and the count."""
+    """For one chunk of one head's keys: the amax of V, and the sum and count of K at that step."""
     wait_for_earlier_kernels(PDL)
     program = tl.program_id(0).to(tl.int64)
     batch, head = program // chunks // KV_HEADS, program // chunks % KV_HEADS
@@ -135,10 +135,12 @@ def statistics_kernel(
     count = tl.zeros((KEYS,), tl.float32)
     start = first + tl.program_id(0) % chunks * KEYS
     for row in tl.range(start, end, chunks * KEYS, num_stages=4):
-        used = key_is_used(row + tl.arange(0, KEYS), first, end, key_mask)
-        count += used.to(tl.float32)
+        keys = row + tl.arange(0, KEYS)
+        used = key_is_used(keys, first, end, key_mask)
+        counts = used & (keys % step == 0)
+        count += counts.to(tl.float32)
         k_head = k + batch * k_strides[0] + head * k_strides[1]
-        k_tile = load_rows(k_head, k_strides[2], row, used, DIM, PADDED)
+        k_tile = load_rows(k_head, k_strides[2], row, counts, DIM, PADDED)
         k_sum += finite_or_zero(k_tile.to(tl.float32))
         if v is not None:
             v_head = v + batch * v_strides[0] + head * v_strides[1]
@@ -263,7 +265,8 @@ def quantize_keys_and_values(plan: Plan, spec: AttentionSpec, inputs: DenseInput
         "V_PADDED": v_padded,
     }  # fmt: skip
     rows = min(128, 4096 // max(padded, v_padded))
-    launch(plan, statistics_kernel, (batch * kv_heads * chunks,), *source, KEYS=rows, **shape)
+    grid = (batch * kv_heads * chunks,)
+    launch(plan, statistics_kernel, grid, *source, mean_step(spec), KEYS=rows, **shape)
     centres = key_centres(plan, spec, inputs, stats)
 
     k8 = Quantized(
