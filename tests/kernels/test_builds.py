@@ -93,12 +93,14 @@ def test_every_cuda_kernel_builds_for_sm90():
         {"op": "linear", "backend": "cuda", "rows": 128, "activation": "gelu"},
         {"op": "linear", "backend": "cuda", "rows": 4096, "fast_accum": True},
         {"op": "quant", "backend": "cuda", "scheme": "token", "producer": "sigmoid"},
+        cuda | {"q_len": 40, "dim": 64, "cache": True, "page": 16},
+        cuda | {"q_len": 1024, "fp8": "int8"},
     )
     sources = {path.name for path in Path(fa_kernels.__file__).parent.rglob("*.cu")}
     assert {name for call in calls for name in call if name.endswith(".cu")} == sources
     # A step waits twice, and has two copies. More would mean that ptxas has serialized the MMAs.
-    prefills = calls[0]["prefill.cu"], calls[1]["paged_prefill.cu"], calls[6]["prefill.cu"]
-    assert [kernel["waits"] for kernel in prefills] == [4, 4, 4]
+    waits = [call[name]["waits"] for call in calls for name in call if name.endswith("prefill.cu")]
+    assert waits == [4] * 6
     assert calls[0]["prefill.cu"]["spills"] == calls[0]["tiles.cu"]["spills"] == 0
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]

@@ -19,8 +19,6 @@
 constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
 constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
 constexpr int SUMS = V_TILE / 2;
-// Words of weights that a step makes for the next. ptxas would else copy their integer scores.
-constexpr int EARLY_WORDS = INTEGER_SCORES ? 4 : 0;
 static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
 struct Epilogue {
@@ -125,7 +123,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
   float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
   Scores scores;
-  u32 weights[16] = {}, item = -1, n = 0;
+  u32 item = -1, n = 0;
   int2 header;  // a step's flags and K's scale
 
   const auto read_header = [&](u32 step) {
@@ -143,12 +141,13 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       scores.start_item(stream.q[item % 2]);
     }
     float product[SUMS + 4];
+    u32 weights[16];
     const u32 v = shared_address(stream.v[stage]);
     UNROLL
     for (int key = 0; key < KEYS; key += 32) {
       UNROLL
       for (int i = key / 8; i < key / 8 + 4; i++) {
-        if (i >= EARLY_WORDS) weights[i] = scores.weights(i);
+        weights[i] = scores.weights(i);
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
@@ -208,8 +207,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       anchor[r] = next;
     }
     scores.set_anchors(anchor, highest);
-    UNROLL
-    for (int i = 0; i < EARLY_WORDS; i++) weights[i] = scores.weights(i);
   };
 
   read_header(0);

@@ -245,6 +245,7 @@ struct IntegerScores : FullScores {
   static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
   float top[2];
+  u32 first_words[4] = {};  // made with the anchors, or ptxas would copy their scores
 
   static INLINE float sum_of(float biased) { return fmaf(biased, 1 / UNIT, -BIAS / UNIT); }
 
@@ -283,18 +284,22 @@ struct IntegerScores : FullScores {
       UNROLL
       for (int i = 0; i < 64; i++) logits[i] -= anchor[i / 2 % 2];
       slope[0] = slope[1] = 8.0f, offset[0] = offset[1] = TOP_CODE;
-      return;
+    } else {
+      UNROLL
+      for (int r = 0; r < 2; r++) {
+        // At a steeper slope, rounding the offset could take the largest weight to zero.
+        slope[r] = fminf(factor[r] * (8 / UNIT), 32 / UNIT);
+        offset[r] = highest[r] >= anchor[r] ? __fmaf_rd(top[r], -slope[r], TOP_CODE) : -INFINITY;
+      }
     }
     UNROLL
-    for (int r = 0; r < 2; r++) {
-      // At a steeper slope, rounding the offset could take the largest weight to zero.
-      slope[r] = fminf(factor[r] * (8 / UNIT), 32 / UNIT);
-      offset[r] = highest[r] >= anchor[r] ? __fmaf_rd(top[r], -slope[r], TOP_CODE) : -INFINITY;
-    }
+    for (int i = 0; i < 4; i++) first_words[i] = packed(i);
   }
 
+  INLINE u32 weights(int i) const { return i < 4 ? first_words[i] : packed(i); }
+
   // Two roundings and their packing are one instruction, which makes a NaN zero.
-  INLINE u32 weights(int i) const {
+  INLINE u32 packed(int i) const {
     const auto rounded = [&](int j) { return __float2int_rn(code(i, j)); };
     u32 word;
     asm("cvt.pack.sat.u8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"
