@@ -17,7 +17,8 @@ def save_compressed(folder, preset="FP8", cache=None, queries=False, dtype=None,
     library = pytest.importorskip("compressed_tensors")
     quantization = library.quantization
     options = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2} | changes
-    model = tiny_decoder(hidden_size=256, **options).to("cpu", dtype)
+    # Some versions of the library take a single column of block scales for scales by channel.
+    model = tiny_decoder(hidden_size=256, intermediate_size=256, **options).to("cpu", dtype)
     groups = {"all": quantization.preset_name_to_scheme(preset, ["Linear"])}
     of_cache = cache and quantization.QuantizationArgs(num_bits=8, type="float", strategy=cache)
     if queries:
