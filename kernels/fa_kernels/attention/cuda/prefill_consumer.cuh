@@ -131,7 +131,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     header = *(const int2*)&stream.step[step % STAGES];
   };
   const auto next_flags = [&] { return __shfl_sync(ALL_LANES, header.x, 0); };
-  const auto run_step = [&](const int flags, bool is_plain) {
+  const auto run_step = [&](const int flags, bool keeps_factors) {
     const u32 stage = n % STAGES;
     if (flags & STARTS_ITEM) {
       stream.items.wait_to_read(++item);
@@ -161,11 +161,12 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     mma_commit();
 
     const Item& rows = stream.item[item % ITEMS];
-    if (!is_plain || !HALF_SCORES) {
+    if (keeps_factors) {
+      read_header(n + 1);  // there is nothing else to do until P x V ends
+    } else {
       const float k_scale = __int_as_float(header.y);
       scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     }
-    if (is_plain) read_header(n + 1);  // there is nothing else to do until P x V ends
     mma_wait<1>();
     pin(product), pin(weights);
     UNROLL
@@ -188,7 +189,8 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       UNROLL
       for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
     }
-    if (!is_plain && !(flags & ENDS_STREAM)) read_header(n + 1);
+    // Wide scores would lose up to a tenth if they read it before the sums.
+    if (!keeps_factors && !(flags & ENDS_STREAM)) read_header(n + 1);
 
     mma_wait<0>();
     scores.finish_mma(products, flags & MASKED, stream.key_scales[stage], softcap);
@@ -216,7 +218,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (flags & ENDS_STREAM) return;
     // Most steps have no flags, and get a copy of the code without branches, 30 clocks each.
     if (next_flags()) continue;
-    do run_step(0, true);
+    do run_step(0, HALF_SCORES);
     while (!next_flags());
   }
 }

@@ -251,8 +251,8 @@ struct IntegerScores : FullScores {
 
   // An MMA of 32 times 1.5 x 1 sets the bias. Any other way costs an instruction for each score.
   INLINE void start_mma(auto& products, const Stream& stream, u32 item, int warpgroup, u32 stage) {
-    const auto repeated = [](const void* bytes) { return u64(shared_address(bytes) / 16); };
-    set_to_product(products, repeated(stream.three_halves), repeated(stream.v[0] + V_TILE * KEYS));
+    const u32 operands = shared_address(stream.bias_operands);
+    set_to_product(products, repeating_descriptor(operands, 0), repeating_descriptor(operands, 1));
     FullScores::start_mma(products, stream, item, warpgroup, stage, true);
   }
 
@@ -307,8 +307,6 @@ struct IntegerScores : FullScores {
         : "r"(rounded(0)), "r"(rounded(1)), "r"(rounded(4)), "r"(rounded(5)));
     return word;
   }
-
-  INLINE void hold_weights(bool) {}
 };
 
 constexpr bool INTEGER_SCORES = same<Code, s8> && !SOFTCAP;

@@ -49,7 +49,7 @@ struct Stream {
   u8 q[2][ROWS * PADDED * (STAGES_QUERIES ? 2 : 1)];
   u8 k[STAGES][KEYS * PADDED];
   u8 v[STAGES][(V_TILE + 8) * KEYS];
-  u32 three_halves[32];  // in e4m3, for IntegerScores
+  u32 bias_operands[64];  // for IntegerScores: 128 times 1.5 in e4m3, and 128 times 1
   Item item[ITEMS];
   Step step[STAGES];
   float key_scales[STAGES][SCALES_MASKED_KEYS ? KEYS : 2];  // for a masked step, if it has them
@@ -70,7 +70,7 @@ struct Stream {
     for (int stage = 0; stage < STAGES && threadIdx.x < 2 * KEYS; stage++) {
       ((u32*)(v[stage] + V_TILE * KEYS))[threadIdx.x] = ONES;
     }
-    if (threadIdx.x < 32) three_halves[threadIdx.x] = THREE_HALVES;
+    if (threadIdx.x < 64) bias_operands[threadIdx.x] = threadIdx.x < 32 ? THREE_HALVES : ONES;
     fence_for_mma();
     __syncthreads();
   }

@@ -188,6 +188,13 @@ template <int ROWS> INLINE u64 packed_descriptor(u32 address, int column) {
   return u64(ROWS) << 32 | ROWS << 16 | (address / 16 + column / 16 * ROWS);
 }
 
+// Describes an operand whose every 8 rows of 16 bytes are the n-th 128 bytes from `address` on.
+INLINE u64 repeating_descriptor(u32 address, int n) {
+  u64 whole;
+  asm("mov.b64 %0, {%1, 0};" : "=l"(whole) : "r"(address / 16 + 8 * n));
+  return whole;
+}
+
 // Four 8 x 8 matrices of 16-bit values, such as an MMA's A operand. Each lane names one row.
 template <bool TRANSPOSES> INLINE void load_matrices(u32* words, u32 row) {
 #define LOAD_MATRICES(option)                                                               \
