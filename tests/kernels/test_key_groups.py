@@ -39,7 +39,7 @@ def test_format(module):
 @pytest.mark.parametrize("kind", ["ranges", "keys", "bool", "-inf", "finfo.min"])
 @pytest.mark.parametrize("mean_length", [3, 60], ids=["more groups than slots", "long groups"])
 def test_triton_equals_reference_and_no_query_sees_two_groups(kind, mean_length, monkeypatch):
-    monkeypatch.setattr(key_groups, "_WALKED_KEYS", 64)
+    monkeypatch.setattr(key_groups, "_CHUNK_KEYS", 8)
     monkeypatch.setattr(key_groups, "_MASK_ENTRIES", 2048)
     keys = torch.arange(200, device=DEVICE)
     ids = (torch.rand(2, 200, device=DEVICE) < 1 / mean_length).cumsum(1)

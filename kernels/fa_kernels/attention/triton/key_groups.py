@@ -1,7 +1,8 @@
 """Finds the groups that `fa_kernels.attention.mask` describes.
 
-The first launch notes at each key how far the queries' ranges that start there reach. The second
-walks along the keys, and opens a group wherever a range starts that no earlier one reaches.
+The first launch notes at each key how far the queries' ranges that start there reach. A group opens
+wherever a range starts that no earlier one reaches. The keys are cut into chunks, a program for
+each: the second launch counts the groups that open in each chunk, and the third numbers them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from fa_kernels.attention.numerics import SWALLOWING_BIAS, key_group_slots
 from fa_kernels.attention.triton.mask_summary import hidden_by_bias, later, row_maxima
 from fa_kernels.attention.triton.steps import key_ranges
 from fa_kernels.common.layout import broadcast_strides, ceil_div
+from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.plan import Plan
 from fa_kernels.runtime.triton_launch import launch
@@ -21,7 +23,9 @@ from fa_kernels.runtime.triton_launch import launch
 _SWALLOWING_BIAS = tl.constexpr(SWALLOWING_BIAS)
 _ROWS = 16
 _MASK_ENTRIES = 8192  # that a program reads at a time
-_WALKED_KEYS = 2048
+_CHUNK_KEYS = 512
+# A sequence's scratch holds a reach for each key, then three lists with a number for each chunk.
+_FURTHEST, _LAST_START, _OPENED = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -51,9 +55,11 @@ def _outermost_keys(mask, strides, row_max, max_strides, rows, heads, kv_len, KE
 
 @triton.jit(do_not_specialize=["heads", "q_len"])
 def reach_kernel(
-    bounds, bounds_strides, mask, mask_strides, row_max, max_strides, reach, heads, q_len, kv_len,
+    bounds, bounds_strides, mask, mask_strides, row_max, max_strides, scratch, heads, q_len, kv_len,
     ROWS: tl.constexpr, MASK_ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(PDL)
     row_tiles = tl.cdiv(q_len, ROWS)
     batch, first_row = (tl.program_id(0) // row_tiles).to(tl.int64), tl.program_id(0) % row_tiles
     queries = tl.minimum(first_row * ROWS + tl.arange(0, ROWS), q_len - 1)
@@ -70,31 +76,53 @@ def reach_kernel(
     # Neighbours mostly start at the same key, and atomics on one address take turns.
     furthest = tl.max(tl.where(first[:, None] == first[None, :], end[None, :], 0), 1)
     matters = (end == furthest) & (end - first > 1)
-    tl.atomic_max(reach + batch * kv_len + first, end, mask=matters, sem="relaxed")
+    chunks = tl.cdiv(kv_len, CHUNK)
+    reach = scratch + batch * (kv_len + 3 * chunks)
+    tl.atomic_max(reach + first, end, mask=matters, sem="relaxed")
+    tl.atomic_max(reach + kv_len + _FURTHEST * chunks + first // CHUNK, end, matters, "relaxed")
+
+
+@triton.jit
+def _of_earlier_chunks(numbers, chunk, BLOCK: tl.constexpr, ADDS: tl.constexpr = False):
+    """The largest of their numbers, or the sum."""
+    so_far = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, chunk, BLOCK):
+        chunks = start + tl.arange(0, BLOCK)
+        some = tl.load(numbers + chunks, chunks < chunk, 0)
+        so_far = so_far + some if ADDS else tl.maximum(so_far, some)
+    return tl.sum(so_far, 0) if ADDS else tl.max(so_far, 0)
 
 
 @triton.jit(do_not_specialize=["kv_len", "slots", "stride"])
-def groups_kernel(reach, groups, stride, kv_len, slots, KEYS: tl.constexpr):
-    batch = tl.program_id(0).to(tl.int64)
-    reach += batch * kv_len
-    groups += batch * stride
-    count, furthest, last_start = 0, 0, 0
-    for start in range(0, kv_len, KEYS):
-        keys = start + tl.arange(0, KEYS)
-        own = tl.load(reach + keys, keys < kv_len, 0)
-        before = tl.load(reach + keys - 1, (keys > 0) & (keys < kv_len), 0)
-        covered = tl.maximum(tl.associative_scan(before, 0, later), furthest)
-        starts = tl.maximum(tl.associative_scan(tl.where(own > 0, keys, 0), 0, later), last_start)
-        opens = (own > 0) & (covered <= keys)
-        closes = (own == 0) & (covered == keys + 1)
+def groups_kernel(scratch, groups, stride, kv_len, slots, CHUNK: tl.constexpr, PDL: tl.constexpr):
+    """Without ``groups``, it only sums up its chunk for the later ones."""
+    wait_for_earlier_kernels(PDL)
+    chunks = tl.cdiv(kv_len, CHUNK)
+    batch, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
+    reach = scratch + batch * (kv_len + 3 * chunks)
+    lists, keys = reach + kv_len, chunk * CHUNK + tl.arange(0, CHUNK)
+    own = tl.load(reach + keys, keys < kv_len, 0)
+    before = tl.load(reach + keys - 1, (keys > 0) & (keys < kv_len), 0)
+    furthest = _of_earlier_chunks(lists + _FURTHEST * chunks, chunk, CHUNK)
+    covered = tl.maximum(tl.associative_scan(before, 0, later), furthest)
+    opens, starts = (own > 0) & (covered <= keys), tl.where(own > 0, keys, 0)
+    if groups is None:
+        tl.store(lists + _LAST_START * chunks + chunk, tl.max(starts, 0))
+        tl.store(lists + _OPENED * chunks + chunk, tl.sum(opens.to(tl.int32), 0))
+    else:
+        last_start = _of_earlier_chunks(lists + _LAST_START * chunks, chunk, CHUNK)
+        count = _of_earlier_chunks(lists + _OPENED * chunks, chunk, CHUNK, ADDS=True)
+        starts = tl.maximum(tl.associative_scan(starts, 0, later), last_start)
         rank = count + tl.cumsum(opens.to(tl.int32), 0) - 1
-        tl.store(groups + keys, tl.minimum(tl.maximum(rank, 0), slots - 1), keys < kv_len)
+        group = tl.minimum(tl.maximum(rank, 0), slots - 1)
+        groups += batch * stride
+        tl.store(groups + keys, group, keys < kv_len)
+        tl.store(groups + keys + 1, group + 1, keys == kv_len - 1)  # the count
+        closes = (own == 0) & (covered == keys + 1)
         entry = groups + kv_len + 1 + 3 * rank
         tl.store(entry, keys, opens & (rank < slots))
         tl.store(entry + 1, starts, closes & (rank < slots))
         tl.store(entry + 2, keys + 1, closes & (rank < slots))
-        count, furthest, last_start = tl.max(rank, 0) + 1, tl.max(covered, 0), tl.max(starts, 0)
-    tl.store(groups + kv_len, tl.minimum(tl.maximum(count, 1), slots))
 
 
 def group_keys(
@@ -108,18 +136,21 @@ def group_keys(
 ) -> None:
     """``groups`` is dense, and holds zeros."""
     batch, row_max = groups.shape[0], row_maxima(plan, mask)
-    reach = plan.empty((batch, kv_len), groups.dtype)
-    plan.call(Tensor.zero_, reach)
+    chunks = ceil_div(kv_len, _CHUNK_KEYS)
+    scratch = plan.empty((batch, kv_len + 3 * chunks), groups.dtype)
+    plan.call(Tensor.zero_, scratch)
     mask_rows = 1 if mask is None or mask.shape[2] == 1 else _ROWS
     launch(
         plan, reach_kernel, (batch * ceil_div(q_len, _ROWS),),
         bounds, broadcast_strides(bounds, 3), mask, broadcast_strides(mask, 4),
-        row_max, broadcast_strides(row_max, 3), reach, 1 if mask is None else mask.shape[1],
+        row_max, broadcast_strides(row_max, 3), scratch, 1 if mask is None else mask.shape[1],
         q_len, kv_len,
         ROWS=_ROWS, MASK_ROWS=mask_rows, KEYS=_MASK_ENTRIES // mask_rows, CAUSAL=causal,
+        CHUNK=_CHUNK_KEYS,
     )  # fmt: skip
-    launch(
-        plan, groups_kernel, (batch,),
-        reach, groups, groups.strides[0], kv_len, key_group_slots(kv_len),
-        KEYS=_WALKED_KEYS, num_warps=8,
-    )  # fmt: skip
+    for result in (None, groups):
+        launch(
+            plan, groups_kernel, (batch * chunks,),
+            scratch, result, groups.strides[0], kv_len, key_group_slots(kv_len),
+            CHUNK=_CHUNK_KEYS, num_warps=8,
+        )  # fmt: skip
