@@ -76,11 +76,11 @@ def plan_call(plan: Plan, *buffers: Any, backend: str, spec: AttentionSpec) -> A
 
 
 def plan_tiles(plan: Plan, *buffers: Any, spec: AttentionSpec) -> Any:
-    return quantized_tiles(plan, spec, DenseInputs(*buffers))[:4]
+    return quantized_tiles(plan, spec, DenseInputs(*buffers))[:5]
 
 
 def plan_kernel(plan: Plan, *buffers: Any, spec: AttentionSpec) -> Any:
-    tiles, inputs = Tiles(*buffers[:4]), DenseInputs(*buffers[4:])
+    tiles, inputs = Tiles(*buffers[:5]), DenseInputs(*buffers[5:])
     return attend_to_tiles(plan, spec, inputs, prefill_schedule(spec), tiles)[:2]
 
 

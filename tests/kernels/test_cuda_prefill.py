@@ -10,9 +10,13 @@ import math
 import pytest
 import torch
 
+from fa_kernels.attention.cuda.prefill import attend_to_tiles
+from fa_kernels.attention.cuda.schedule import prefill_schedule
+from fa_kernels.attention.cuda.tiles import quantized_tiles
+from fa_kernels.attention.spec import DenseInputs
 from fa_kernels.quant.reference import quantize
 from fa_kernels.quant.scheme import QuantScheme
-from support import numerics, routes
+from support import numerics, planning, routes
 from support.compiling import random_qkv
 from support.masks import mask_options
 from support.programs import E4M3
@@ -53,6 +57,43 @@ def test_many_short_items_in_each_block(kv_len, query_dtype):
 
 
 @formats
+@pytest.mark.parametrize("dim", [128, 256])
+def test_blocks_claim_items_of_very_different_lengths(dim, query_dtype):
+    """Some items see nothing, and others more than the 32 tiles that a producer takes at once."""
+    lengths = torch.tensor([90, 4500, 128, 700, 1, 300], device="cuda")
+    first = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    keys = torch.arange(len(first), device="cuda")
+    end = torch.where((keys < 1000) | (keys > 1400), keys + 1, 0)
+    visible = (keys >= first[:, None]) & (keys < end[:, None])
+    bounds = torch.stack([first, end], 1).int()[None]
+    check(random_qkv(1, 12, 2, len(keys), dim=dim), visible, bounds=bounds, query_dtype=query_dtype)
+
+
+def test_a_launch_leaves_the_item_counter_ready_for_the_next():
+    def twice(plan, spec, inputs):
+        tiles, schedule = quantized_tiles(plan, spec, inputs), prefill_schedule(spec)
+        outputs = [attend_to_tiles(plan, spec, inputs, schedule, tiles).out for _ in range(2)]
+        return *outputs, tiles.item_counter
+
+    qkv = random_qkv(2, 16, 4, 1500, dim=128)
+    spec = routes.describe(*qkv, causal=True, query_dtype=E4M3)
+    first, second, counter = planning.run(twice, spec, DenseInputs(*qkv))
+    assert torch.equal(first, second) and counter.item() == 0
+
+
+@formats
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("heavy_key", [5, 300])
+def test_tiles_far_below_the_largest_logit_count_for_nothing(heavy_key, causal, query_dtype):
+    """Their own weights still reach the largest code."""
+    q, k, v = random_qkv(1, 2, 2, 1024, dim=64)
+    q[..., 0], k[..., 0], v[:, :, heavy_key] = 40, 0, 0
+    k[:, :, heavy_key, 0] = 40
+    out = routes.run("cuda", q, k, v.abs(), causal=causal, query_dtype=query_dtype).out
+    assert out[:, :, heavy_key:].abs().max() < 2.0**-36
+
+
+@formats
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_a_busy_gpu_gives_the_same_bits_each_time(dim, query_dtype):
     """Queries are quantized in place, and INT8's MMAs follow an FP8 one with no wait."""
@@ -71,7 +112,7 @@ def test_tiles_that_keep_and_change_their_scale(dim):
 
 @pytest.mark.parametrize("dim", [128, 256])
 def test_queries_wait_for_keys_that_are_slow_to_come(dim):
-    """A block's third item is ready while it still looks for its first tile that is not hidden."""
+    """Each item looks long for its first tile that is not hidden."""
     q, k, v = random_qkv(1, 512, 1, 17, 1 << 18, dim)
     visible = torch.arange(1 << 18, device="cuda") >= (1 << 18) - 100
     out = routes.run("cuda", q, k, v, mask=visible[None, None, None], query_dtype=E4M3).out

@@ -14,6 +14,11 @@ struct Place {
   int tokens, position;  // the count of the sequence's queries, and where the first one stands
 };
 
+// Items come longest first. Blocks take them forwards, then backwards, which evens out their work.
+INLINE u32 item_in_round(u32 round) {
+  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
 template <class Params> INLINE int query_edge(const Params& p, int sequence) {
   if (sequence == 0 || sequence > p.batch) return sequence ? p.tokens : 0;
   return clamped(read_index(p.cu_seqlens + sequence * p.cu_stride, p.cu_unit), 0, p.tokens);

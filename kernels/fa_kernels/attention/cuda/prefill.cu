@@ -9,6 +9,7 @@
 
 #include "attention/cuda/prefill_consumer.cuh"
 #include "attention/cuda/prefill_queries.cuh"
+#include "attention/cuda/prefill_queue.cuh"
 
 struct Params {
   const Model* q;
@@ -29,6 +30,7 @@ struct Params {
   Out* out;
   float* out_scales;
   float* lse;
+  u32* item_counter;
   i64 q_strides[3], bounds_strides[3], mask_strides[4], summary_strides[2], key_mask_stride;
   i64 blocks_strides[4], block_bounds_strides[3], out_strides[3], sinks_stride;
   int q_len, kv_len, flat_kv_heads, section;
@@ -118,10 +120,10 @@ INLINE void describe_item(const Params& p, const Place& place, int thread, Item&
   }
 }
 
-INLINE void produce_items(const Params& p, Stream& stream) {
+INLINE void produce_items(const Params& p, Stream& stream, ItemQueue& queue) {
   const int thread = threadIdx.x - 32;
-  for (u32 n = 0; item_in_round(n) < item_count(p); n++) {
-    const Place place = place_of(p, item_in_round(n));
+  for (u32 n = 0, item = blockIdx.x; item < item_count(p); item = queue.follow(n++)) {
+    const Place place = place_of(p, item);
     const Queries queries(p, place);
     NO_UNROLL
     for (int i = thread; i < queries.rows * 4; i += 32 * QUERY_WARPS) {
@@ -162,7 +164,7 @@ INLINE int block_state(const Params& p, const Place& place, int tile) {
                         place.first_row / ROWS * p.blocks_strides[2] + tile * p.blocks_strides[3]];
 }
 
-INLINE void produce_steps(const Params& p, Stream& stream) {
+INLINE void produce_steps(const Params& p, Stream& stream, ItemQueue& queue) {
   const int lane = threadIdx.x, tiles = (p.kv_len + KEYS - 1) / KEYS;
   const u8* values = nullptr;  // those of the step before
   float last_scale = 0.0f;
@@ -191,8 +193,9 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
     stream.steps.written(n++);
   };
 
-  for (u32 round = 0; item_in_round(round) < item_count(p); round++) {
-    const Place place = place_of(p, item_in_round(round));
+  for (u32 round = 0, item = blockIdx.x; item < item_count(p); round++) {
+    const Place place = place_of(p, item);
+    item = 0;  // until the next is claimed
     // Some row sees a key in `any`, and all rows see all keys in `all`.
     int2 any = {p.kv_len, 0}, all = {0, p.kv_len};
     UNROLL
@@ -207,6 +210,7 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
     all = {__reduce_max_sync(ALL_LANES, all.x), __reduce_min_sync(ALL_LANES, all.y)};
 
     const i64 first_tile = i64(place.flat_kv_head) * tiles;
+    const auto claim_next = [&] { item = queue.claim(round, p.item_counter, item_count(p)); };
     int starts = STARTS_ITEM;
     for (int base = any.x / KEYS; base * KEYS < any.y; base += 32) {
       const int own = base + lane;  // each lane looks at one tile
@@ -242,12 +246,14 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
         send(first_tile + tile, flags, tile * KEYS, __shfl_sync(ALL_LANES, k_scale, index), hidden);
         values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
         starts = 0;
+        if (!item && (tile + CLAIM_LEAD) * KEYS >= any.y) claim_next();
       }
     }
     if (starts) {  // these rows see nothing, and get their zeros from one hidden tile
       send(-1, STARTS_ITEM | MASKED, 0, 1.0f, ~0u);
       values = nullptr;
     }
+    if (!item) claim_next();
   }
   send(-1, ENDS_STREAM, 0, 1.0f, 0);
 }
@@ -255,14 +261,18 @@ INLINE void produce_steps(const Params& p, Stream& stream) {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void prefill_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 shared[];
-  static_assert(sizeof(Stream) <= SHARED_BYTES);
+  static_assert(sizeof(Stream) + sizeof(ItemQueue) <= SHARED_BYTES);
   Stream& stream = *(Stream*)shared;
+  ItemQueue& queue = *(ItemQueue*)(&stream + 1);
+  if (threadIdx.x == 0) queue.ring.init(1, QUERY_WARPS);
   stream.init(QUERY_WARPS, 1);
   wait_for_earlier_kernels();
-  if (threadIdx.x < PRODUCER_THREADS) {
+  // Through a shuffle, so that ptxas can give the producers uniform registers.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (warp < PRODUCER_THREADS / 32) {
     become_producer<THREADS>();
-    if (threadIdx.x < 32) produce_steps(p, stream);
-    else produce_items(p, stream);
+    if (warp == 0) produce_steps(p, stream, queue);
+    else produce_items(p, stream, queue);
   } else {
     become_consumer();
     consume(stream, {p.out, p.out_scales, p.static_scale}, {p.mask, p.mask_strides[3]}, p.scale,

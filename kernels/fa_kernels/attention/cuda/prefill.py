@@ -106,6 +106,7 @@ def attend_to_tiles(
         out=to.outputs.out,
         out_scales=to.outputs.scales,
         lse=to.outputs.lse,
+        item_counter=tiles.item_counter,
         q_strides=broadcast_strides(inputs.q, 4)[:3],
         bounds_strides=broadcast_strides(inputs.bounds, 3),
         blocks_strides=broadcast_strides(inputs.blocks, 4),

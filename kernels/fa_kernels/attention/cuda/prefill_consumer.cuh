@@ -1,7 +1,7 @@
 // The consumers of a prefill block: both MMAs, the softmax between them, and the output.
 //
-// In a step, a warpgroup makes the last tile's weights 32 keys at a time, and starts P x V on each
-// part as it is made. Then it starts Q x K, and meanwhile adds that product to its sums.
+// In a step, a warpgroup makes the last tile's weights, and may start P x V on each 32 keys as soon
+// as they are made. Then it starts Q x K, and meanwhile adds that product to its sums.
 // The other warpgroup's MMAs fill the time that it needs for the rows' maxima. The stream has no
 // gap between items: an item's last P x V is followed by the next one's first Q x K.
 //
@@ -16,8 +16,9 @@
 #include "attention/cuda/prefill_staging.cuh"
 #include "quant/cuda/steps.cuh"
 
-constexpr float P_REACH = 48.0f;       // a tile this far below the row's maximum no longer matters
-constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
+// A tile further below the row's maximum counts as if it lay this far below, which no longer
+// matters.
+constexpr float P_REACH = 48.0f;
 constexpr int SUMS = V_TILE / 2;
 static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
@@ -152,7 +153,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       }
       mma_begin();
       mma(product, weights + key / 8, descriptor<KEYS, V_TILE>(v, key), key > 0);
-      if (key + 32 < KEYS) scores.hold_weights(header.x >= 0);
     }
     mma_commit();
     mma_begin();
@@ -208,7 +208,6 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       rescale[r] = fast_exp2(anchor[r] - next);
       anchor[r] = next;
     }
-    scores.set_anchors(anchor, highest);
   };
 
   read_header(0);

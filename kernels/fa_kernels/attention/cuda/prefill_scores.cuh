@@ -15,6 +15,7 @@
 // A tile's largest weight. The logarithm's error at this code is its mean error over all codes, so
 // the largest weight is exact and the others have no bias.
 constexpr float TOP_WEIGHT = 448.0f, TOP_CODE = 126.0f;
+constexpr float NO_LOGIT = -0x1p100f;  // finite, so that differences of it are no NaN
 constexpr float ULP = 0x1p-24f;  // fp16 rounds a multiple of this to an integer in its low byte
 
 // Combines the four threads of a row. Three shuffles at once take less time than two in turn.
@@ -110,19 +111,14 @@ struct FullScores {
     return across_row(combine(even, odd), combine);
   }
 
-  // The largest logit of each row.
+  // The largest logit of each row, which gets TOP_CODE. A row that is all hidden gets no weight.
   INLINE void find_maxima(float (&highest)[2]) {
     // Rounding up here, and down in `offset`, keeps a code from passing TOP_CODE at any size.
     UNROLL
-    for (int r = 0; r < 2; r++) highest[r] = __fmul_ru(over_row(r, Max()), factor[r]);
-  }
-
-  // The logit `anchor` gets TOP_CODE. It is the row's `highest`, unless the tile does not matter.
-  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
-    UNROLL
     for (int r = 0; r < 2; r++) {
+      highest[r] = __fmul_ru(over_row(r, Max()), factor[r]);
       slope[r] = factor[r] * (8 * ULP);
-      offset[r] = __fmaf_rd(anchor[r], -8 * ULP, TOP_CODE * ULP);
+      offset[r] = __fmaf_rd(fmaxf(highest[r], NO_LOGIT), -8 * ULP, TOP_CODE * ULP);
     }
   }
 
@@ -137,9 +133,6 @@ struct FullScores {
     asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(odd) : "f"(code(i, 5)), "f"(code(i, 1)));
     return __byte_perm(even, odd, 0x6240);
   }
-
-  // Keeps the compiler from making the next weights before it has started an MMA on the last.
-  INLINE void hold_weights(bool always) { keep_order(always), pin(offset); }
 };
 
 // In fp16, two to a register, which saves a third of the arithmetic and makes room for the queries.
@@ -191,14 +184,10 @@ struct HalfScores {
     for (int i = 0; i < 32; i++) pairs[i] = products[i];
   }
 
-  static INLINE void keep(u32& pair, bool first, bool second) {
-    constexpr u32 HIDDEN = 0xFC00;  // minus infinity
-    if (!first) pair = __byte_perm(pair, HIDDEN, 0x3254);
-    if (!second) pair = __byte_perm(pair, HIDDEN, 0x5410);
-  }
-
   INLINE void hide(int i, bool sees_first, bool sees_second) {
-    keep(pairs[i / 2], sees_first, sees_second);
+    constexpr u32 HIDDEN = 0xFC00;  // minus infinity
+    if (!sees_first) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x3254);
+    if (!sees_second) pairs[i / 2] = __byte_perm(pairs[i / 2], HIDDEN, 0x5410);
   }
 
   INLINE void find_maxima(float (&highest)[2]) {
@@ -211,13 +200,10 @@ struct HalfScores {
     const u32 largest = across_row(own, MaxHalves());
     const float2 both = unpack2<f16>(largest);
     highest[0] = both.x * factor[0], highest[1] = both.y * factor[1];
+    constexpr u32 LEAST_FINITE = 0xFBFFFBFF;
     asm("{ .reg .b32 negated; neg.f16x2 negated, %1; mul.rn.f16x2 %0, negated, %2; }"
         : "=r"(offsets)
-        : "r"(largest), "r"(units));
-  }
-
-  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
-    keep(offsets, highest[0] >= anchor[0], highest[1] >= anchor[1]);
+        : "r"(MaxHalves()(largest, LEAST_FINITE)), "r"(units));
   }
 
   INLINE u32 weights(int i) const {
@@ -232,8 +218,6 @@ struct HalfScores {
     }
     return __byte_perm(codes[0], codes[1], 0x6420);
   }
-
-  INLINE void hold_weights(bool) {}  // these are made so fast that it would not pay
 };
 
 // INT8's sums, which need no conversion. They start from the bits of the float BIAS and stay below
@@ -244,8 +228,7 @@ struct HalfScores {
 struct IntegerScores : FullScores {
   static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
-  float top[2];
-  u32 first_words[4] = {};  // made with the anchors, or ptxas would copy their scores
+  u32 first_words[4] = {};  // made with the maxima, or ptxas would copy their scores
 
   static INLINE float sum_of(float biased) { return fmaf(biased, 1 / UNIT, -BIAS / UNIT); }
 
@@ -272,24 +255,20 @@ struct IntegerScores : FullScores {
     const auto larger = [](float a, float b) {
       return __int_as_float(max(__float_as_int(a), __float_as_int(b)));
     };
-    UNROLL
-    for (int r = 0; r < 2; r++) {
-      if (is_masked) highest[r] = over_row(r, MaxNan());
-      else top[r] = over_row(r, larger), highest[r] = sum_of(top[r]) * factor[r];
-    }
-  }
-
-  INLINE void set_anchors(const float (&anchor)[2], const float (&highest)[2]) {
     if (is_masked) {
       UNROLL
-      for (int i = 0; i < 64; i++) logits[i] -= anchor[i / 2 % 2];
+      for (int r = 0; r < 2; r++) highest[r] = over_row(r, MaxNan());
+      UNROLL
+      for (int i = 0; i < 64; i++) logits[i] -= highest[i / 2 % 2];  // NaN in a hidden row
       slope[0] = slope[1] = 8.0f, offset[0] = offset[1] = TOP_CODE;
     } else {
       UNROLL
       for (int r = 0; r < 2; r++) {
+        const float top = over_row(r, larger);
+        highest[r] = sum_of(top) * factor[r];
         // At a steeper slope, rounding the offset could take the largest weight to zero.
         slope[r] = fminf(factor[r] * (8 / UNIT), 32 / UNIT);
-        offset[r] = highest[r] >= anchor[r] ? __fmaf_rd(top[r], -slope[r], TOP_CODE) : -INFINITY;
+        offset[r] = __fmaf_rd(top, -slope[r], TOP_CODE);
       }
     }
     UNROLL

@@ -80,8 +80,3 @@ struct Stream {
 INLINE u32 bits_between(int first, int end) {
   return __funnelshift_lc(0, ~0u, max(first, 0)) & __funnelshift_lc(~0u, 0, max(end, 0));
 }
-
-// Items come longest first. Blocks take them forwards, then backwards, which evens out their work.
-INLINE u32 item_in_round(u32 round) {
-  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-}

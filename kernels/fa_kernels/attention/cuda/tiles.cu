@@ -26,6 +26,7 @@ struct Params {
   float* v_scales;
   u8* masked_codes;
   float* masked_scales;
+  u32* item_counter;
   i64 k_strides[3], v_strides[3], span_strides[2], key_mask_stride, groups_stride;
   int key_limit, chunks, tiles, mean_step, slots;
 };
@@ -158,6 +159,7 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
       }
     }
   }
+  wait_for_earlier_kernels();
   UNROLL
   for (int half = 0; half < 2; half++) {
     const float* centres = p.centres + flat_head * p.slots * PADDED + loaded_at(half) % PADDED;
@@ -231,6 +233,7 @@ INLINE void quantize_values(const Params& p, const Head& head, int first_key, i6
   for (int i = 0; i < 16; i++) {
     keys[i] = head.load<CHANNELS / 2>(used >> i & 1, first_key + 16 * chunk + i, first_channel);
   }
+  wait_for_earlier_kernels();
   __shared__ float inverses[V_PADDED];
   if (threadIdx.x < V_PADDED) {
     const float amax = head.over_chunks(p.chunks, AMAX_AT + threadIdx.x, Max());
@@ -263,7 +266,9 @@ INLINE void quantize_values(const Params& p, const Head& head, int first_key, i6
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void tiles_kernel(
     const __grid_constant__ Params p) {
-  wait_for_earlier_kernels();
+  // The first launch lets later ones start only after this wait. So they may load K, V and the
+  // masks at once, and wait only for the statistics and the centres.
+  if (FINDS_STATISTICS) wait_for_earlier_kernels();
   const bool is_v = blockIdx.x % 2;
   const u32 per_head = FINDS_STATISTICS ? p.chunks : p.tiles;
   // The second launch starts where the first ended, which is still in the L2 cache.
@@ -272,6 +277,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void tiles_kernel(
   const int index = flat % per_head;
   const Head head(p, flat_head, is_v ? p.v : p.k, is_v ? p.v_strides : p.k_strides);
   if constexpr (FINDS_STATISTICS) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) *p.item_counter = 0;
     if (is_v) find_statistics<true>(head, index, p.chunks);
     else if (CENTRES) find_statistics<false>(head.at_steps(p.mean_step), index, p.chunks);
   } else {

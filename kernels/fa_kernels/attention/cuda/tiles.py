@@ -28,6 +28,7 @@ class Tiles(NamedTuple):
     v: Buffer
     k_scales: Buffer
     v_scales: Buffer
+    item_counter: Buffer  # of prefill_queue.cuh. Zeroing it here saves a launch
     masked_k: Buffer | None = None  # this and its scales exist only if `scales_masked_keys`
     masked_scales: Buffer | None = None
     centres: Buffer | None = None
@@ -44,6 +45,7 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
         plan.empty((heads, tiles, v_padded, CUDA_KEYS), torch.float8_e4m3fn),
         plan.empty((heads, tiles), torch.float32),
         plan.empty((heads, v_padded), torch.float32),
+        plan.empty((1,), torch.int32),
     )
     if scales_masked_keys(spec):
         result = result._replace(
@@ -84,6 +86,7 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
             v_scales=result.v_scales,
             masked_codes=result.masked_k,
             masked_scales=result.masked_scales,
+            item_counter=result.item_counter,
             k_strides=broadcast_strides(k, 4)[:3],
             v_strides=broadcast_strides(v, 4)[:3],
             groups_stride=broadcast_strides(inputs.key_groups, 2)[0],

@@ -13,7 +13,7 @@ from fa_kernels.attention.schedule import MOST_STATISTICS_CHUNKS
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.steps import key_is_used, key_span
 from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim
-from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
+from fa_kernels.common.triton.pdl import let_next_kernel_start, wait_for_earlier_kernels
 from fa_kernels.kv_cache.spec import CENTRE_REACH
 from fa_kernels.runtime.buffer import Buffer, Operand
 from fa_kernels.runtime.plan import Plan
@@ -63,8 +63,12 @@ def centres_kernel(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, STATS: tl.constexpr,
     COUNT_AT: tl.constexpr, HIDES_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The grid's rows share out the groups of one head."""
-    wait_for_earlier_kernels(PDL)
+    """The grid's rows share out the groups of one head.
+
+    The kernel that writes ``stats`` has waited for all else that this one reads. So the samples are
+    taken while it still runs.
+    """
+    let_next_kernel_start(PDL)
     flat_head = tl.program_id(0).to(tl.int64)
     batch = flat_head // KV_HEADS
     k += batch * k_strides[0] + flat_head % KV_HEADS * k_strides[1]
@@ -94,14 +98,8 @@ def centres_kernel(
             if groups is not None:
                 keys = last_start + steps
                 b, b_used = _load(k, k_strides[2], keys, span_first, stop, key_mask, DIM, PADDED)
-        sums = tl.load(parts[:, None] + channels[None, :], chunk[:, None] < chunks, 0.0)
-        counts = tl.load(parts + COUNT_AT, chunk < chunks, 0.0)
-
-        centre = tl.sum(sums, 0) / tl.maximum(tl.sum(counts, 0), 1.0)
-        mean, spread, is_usable = _sample(x, x_used)
-        centre = tl.where(is_usable & _is_far(_squared(centre - mean), spread), mean, centre)
+        whole_mean, whole_spread, whole_is_usable = _sample(x, x_used)
         if HIDES_KEYS:
-            whole_length = _squared(mean) + spread
             mean, spread, is_usable = _sample(a, a_used)
             length = _squared(mean) + spread
             if groups is not None:
@@ -112,8 +110,16 @@ def centres_kernel(
                 spread = tl.where(takes_late, late_spread, spread)
                 length = tl.where(takes_late, late_length, length)
                 is_usable |= late_is_usable
+            growth = _squared(whole_mean) + whole_spread - length
+
+        wait_for_earlier_kernels(PDL)
+        sums = tl.load(parts[:, None] + channels[None, :], chunk[:, None] < chunks, 0.0)
+        counts = tl.load(parts + COUNT_AT, chunk < chunks, 0.0)
+        centre = tl.sum(sums, 0) / tl.maximum(tl.sum(counts, 0), 1.0)
+        moves = whole_is_usable & _is_far(_squared(centre - whole_mean), whole_spread)
+        centre = tl.where(moves, whole_mean, centre)
+        if HIDES_KEYS:
             distance = _squared(centre - mean)
-            growth = whole_length - length
             is_turned = 2 * tl.where(first == last_start, tl.abs(growth), growth) < distance
             moves = is_usable & _is_far(distance, spread) & (is_turned == 0)
             centre = tl.where(moves, mean, centre)
@@ -140,7 +146,7 @@ def key_centres(plan: Plan, spec: AttentionSpec, inputs: DenseInputs, stats: Buf
     """``[batch * kv_heads, groups, padded head size]``, or None if K is not centred.
 
     The last two dimensions of ``stats`` hold, for each chunk of a head's keys, the sums of K, the
-    amax of V, and the count.
+    amax of V, and the count. It has to come from the launch just before this one.
     """
     if not spec.centres_keys:
         return None

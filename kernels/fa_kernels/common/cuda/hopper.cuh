@@ -228,14 +228,6 @@ template <class T, int N> INLINE void pin(T (&registers)[N]) {
   }
 }
 
-// Keeps ptxas from moving later work ahead of an MMA, by a loop that `always` leaves at once.
-INLINE void keep_order(bool always) {
-  asm volatile(
-      "{ .reg .pred leaves; setp.ne.b32 leaves, %0, 0;"
-      " again: @leaves bra.uni done; nanosleep.u32 1; bra.uni again; done: }" ::"r"(int(always))
-      : "memory");
-}
-
 #define OPERANDS_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 #define OPERANDS_16(kind, d, i)                                                   \
   OPERANDS_4(kind, d, i), OPERANDS_4(kind, d, i + 4), OPERANDS_4(kind, d, i + 8), \

@@ -206,7 +206,7 @@ template <int COUNT> INLINE void sync_first() {
 }
 
 // Under PDL (programmatic dependent launch) a kernel may start while the one before it is still
-// running. So each thread calls this before it touches memory.
+// running. So each thread calls this before it touches memory that an earlier one may still use.
 INLINE void wait_for_earlier_writes() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
