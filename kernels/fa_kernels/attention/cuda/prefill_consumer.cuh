@@ -1,7 +1,7 @@
 // The consumers of a prefill block: both MMAs, the softmax between them, and the output.
 //
-// In a step, a warpgroup makes the last tile's weights, and may start P x V on each 32 keys as soon
-// as they are made. Then it starts Q x K, and meanwhile adds that product to its sums.
+// In a step, a warpgroup makes the last tile's weights in parts, and starts P x V on each
+// part as it is made. Then it starts Q x K, and meanwhile adds that product to its sums.
 // The other warpgroup's MMAs fill the time that it needs for the rows' maxima. The stream has no
 // gap between items: an item's last P x V is followed by the next one's first Q x K.
 //
@@ -16,10 +16,10 @@
 #include "attention/cuda/prefill_staging.cuh"
 #include "quant/cuda/steps.cuh"
 
-// A tile further below the row's maximum counts as if it lay this far below, which no longer
-// matters.
+// A tile this far below the row's maximum no longer matters. One further down counts as this far.
 constexpr float P_REACH = 48.0f;
 constexpr int SUMS = V_TILE / 2;
+constexpr int KEYS_AT_ONCE = SOFTCAP ? KEYS : 32;  // whose weights are made before P x V takes them
 static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
 struct Epilogue {
@@ -60,7 +60,7 @@ INLINE void hide_keys(Scores& scores, const Item& item, const Step& step, int ro
 }
 
 INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row, float (&sums)[SUMS],
-                       const float (&total)[2], const float (&anchor)[2]) {
+                       const float (&total)[2], const float (&top)[2], const float (&depth)[2]) {
   // A dynamic scale covers RUNS runs of 16 channels, of which a thread holds 4 each.
   constexpr int RUNS = QUANT && !QUANT_STATIC ? QUANT_GROUP / 16 : 1;
   const int column = threadIdx.x % 4 * 4;
@@ -72,9 +72,11 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row, floa
       return offset >= 0 && (V_DIM % V_TILE == 0 || channel < item.channels);
     };
     float whole = total[r];
-    if (SINKS && whole != 0.0f) whole += TOP_WEIGHT * fast_exp2(item.sink[row + 8 * r] - anchor[r]);
+    if (SINKS && whole != 0.0f)
+      whole += TOP_WEIGHT * fast_exp2(item.sink[row + 8 * r] - top[r] + depth[r]);
     if (RETURNS_LSE && offset >= 0 && column == 0) {
-      item.lse[row + 8 * r] = (anchor[r] + __log2f(whole * (1 / TOP_WEIGHT))) * (1 / LOG2E);
+      item.lse[row + 8 * r] =
+          (top[r] + (__log2f(whole * (1 / TOP_WEIGHT)) - depth[r])) * (1 / LOG2E);
     }
     const float inverse = whole == 0.0f ? 0.0f : __fdividef(1.0f, whole);
     if (__any_sync(ALL_LANES, whole == 0.0f)) {  // zero weights times a NaN in V are not zero
@@ -121,9 +123,11 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
   // Through a shuffle, so that it stays in a register and is not worked out again at each step.
   const int own_row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 32 / 4;
   const int row = __shfl_xor_sync(ALL_LANES, own_row, 1);
-  // Weights, sums and totals are relative to a tile's `anchor`. They lag one step behind.
-  float sums[SUMS] = {}, total[2] = {}, top[2] = {}, anchor[2] = {}, rescale[2] = {};
+  // Weights, sums and totals lag one step behind. They are relative to that tile's largest logit,
+  // which lies `depth` below the row's `top`. Held as one number, a huge top would round it away.
+  float sums[SUMS] = {}, total[2] = {}, top[2] = {}, depth[2] = {}, rescale[2] = {};
   Scores scores;
+  float row_factors[2] = {};  // only integer scores gain by keeping these in registers
   u32 item = -1, n = 0;
   int2 header;  // a step's flags and K's scale
 
@@ -145,14 +149,17 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     u32 weights[16];
     const u32 v = shared_address(stream.v[stage]);
     UNROLL
-    for (int key = 0; key < KEYS; key += 32) {
+    for (int first = 0; first < KEYS; first += KEYS_AT_ONCE) {
       UNROLL
-      for (int i = key / 8; i < key / 8 + 4; i++) {
+      for (int i = first / 8; i < (first + KEYS_AT_ONCE) / 8; i++) {
         weights[i] = scores.weights(i);
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
-      mma(product, weights + key / 8, descriptor<KEYS, V_TILE>(v, key), key > 0);
+      UNROLL
+      for (int key = first; key < first + KEYS_AT_ONCE; key += 32) {
+        mma(product, weights + key / 8, descriptor<KEYS, V_TILE>(v, key), key > 0);
+      }
     }
     mma_commit();
     mma_begin();
@@ -161,11 +168,16 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     mma_commit();
 
     const Item& rows = stream.item[item % ITEMS];
+    if (INTEGER_SCORES && flags & STARTS_ITEM) {
+      __syncwarp();
+      row_factors[0] = rows.factor[row], row_factors[1] = rows.factor[row + 8];
+    }
     if (keeps_factors) {
       read_header(n + 1);  // there is nothing else to do until P x V ends
     } else {
       const float k_scale = __int_as_float(header.y);
-      scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
+      if (INTEGER_SCORES) scores.set_factors(row_factors[0] * k_scale, row_factors[1] * k_scale);
+      else scores.set_factors(rows.factor[row] * k_scale, rows.factor[row + 8] * k_scale);
     }
     mma_wait<1>();
     pin(product), pin(weights);
@@ -178,7 +190,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (flags & (STARTS_ITEM | ENDS_STREAM)) {
       const u32 finished = flags & STARTS_ITEM ? item - 1 : item;
       if (n > 0) {
-        store_rows(epilogue, stream.item[finished % ITEMS], row, sums, total, anchor);
+        store_rows(epilogue, stream.item[finished % ITEMS], row, sums, total, top, depth);
         stream.items.read(finished);
       } else if (ITEMS > 2) {
         stream.holds_first_queries.arrive_as_warp();
@@ -187,7 +199,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
       UNROLL
       for (float& sum : sums) sum = fminf(fabsf(sum), 0.0f);
       UNROLL
-      for (int r = 0; r < 2; r++) total[r] = 0.0f, top[r] = anchor[r] = NO_LOGIT;
+      for (int r = 0; r < 2; r++) total[r] = depth[r] = 0.0f, top[r] = NO_LOGIT;
     }
     // Wide scores would lose up to a tenth if they read it before the sums.
     if (!keeps_factors && !(flags & ENDS_STREAM)) read_header(n + 1);
@@ -201,12 +213,11 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     scores.find_maxima(highest);
     UNROLL
     for (int r = 0; r < 2; r++) {
-      top[r] = fmaxf(top[r], highest[r]);
-      // Integer scores give no weight that is NaN, so the anchor carries it.
-      const float least = top[r] - P_REACH;
-      const float next = INTEGER_SCORES ? max_nan(highest[r], least) : fmaxf(highest[r], least);
-      rescale[r] = fast_exp2(anchor[r] - next);
-      anchor[r] = next;
+      const float new_top = fmaxf(top[r], highest[r]), below = new_top - highest[r];
+      // Integer scores give no weight that is NaN, so the depth carries it.
+      const float new_depth = INTEGER_SCORES ? min_nan(below, P_REACH) : fminf(below, P_REACH);
+      rescale[r] = fast_exp2((top[r] - new_top) + (new_depth - depth[r]));
+      top[r] = new_top, depth[r] = new_depth;
     }
   };
 
