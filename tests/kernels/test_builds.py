@@ -13,6 +13,12 @@ import triton
 import fa_kernels
 from fa_kernels.runtime.target import NAMED_TARGETS
 
+# A kernel that may start early has to wait before it touches memory.
+STRICT_ORDER = "[^W]*|W.*"
+# Two kernels follow one that finds K's statistics, which has waited for their other inputs. They
+# load those inputs, wait, load the statistics or the centres, and only then store.
+STATISTICS, OVERLAPPING_ORDER = {"statistics_kernel", "tiles.cu"}, "(L+WL+S+)*"
+
 
 def build(target, *calls):
     """In a new process, because this one may have put Triton into interpreter mode."""
@@ -26,10 +32,14 @@ def build(target, *calls):
     )
     assert result.returncode == 0, result.stderr
     built = json.loads(result.stdout.splitlines()[-1])
-    for kernel in (kernel for call in built for kernel in call):
-        assert kernel["shared"] <= NAMED_TARGETS[target].shared_memory, kernel
-        # A kernel that may start early has to wait before its first load.
-        assert not kernel["loads_early"], kernel
+    for call in built:
+        names = [kernel["name"] for kernel in call]
+        for index, kernel in enumerate(call):
+            assert kernel["shared"] <= NAMED_TARGETS[target].shared_memory, kernel
+            order = STRICT_ORDER
+            if names[index] in ("centres_kernel", "tiles.cu") and STATISTICS & {*names[:index]}:
+                order = OVERLAPPING_ORDER
+            assert re.fullmatch(order, kernel["accesses"]), kernel
     return [{kernel["name"]: kernel for kernel in call} for call in built]
 
 
@@ -102,6 +112,7 @@ def test_every_cuda_kernel_builds_for_sm90():
     waits = [call[name]["waits"] for call in calls for name in call if name.endswith("prefill.cu")]
     assert waits == [4] * 6
     assert calls[0]["prefill.cu"]["spills"] == calls[0]["tiles.cu"]["spills"] == 0
+    assert calls[16]["prefill.cu"]["spills"] <= 8
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 
 import torch
@@ -135,6 +136,14 @@ def attention(
     yield BACKENDS[by].plan, spec, inputs, None
 
 
+def accesses(sass):
+    """In the code's order: W waits for earlier kernels, L loads, S stores, and C is a load of
+    constant data, which ptxas may move ahead of a wait."""
+    letters = {"ACQBULK": "W", "LDG": "L", "STG": "S"}
+    found = re.findall(r"(ACQBULK|LDG|STG)(\S*)", sass)
+    return "".join("C" if "CONSTANT" in options else letters[op] for op, options in found)
+
+
 def build(target, op="attention", **arguments):
     built = [
         kernel
@@ -147,7 +156,7 @@ def build(target, op="attention", **arguments):
             "shared": kernel.metadata.shared,
             "spills": offline.registers_and_spills(kernel)[1],
             "waits": sass.count("WARPGROUP.DEPBAR"),
-            "loads_early": "ACQBULK" in sass and "LDG" in sass[: sass.index("ACQBULK")],
+            "accesses": accesses(sass),
             "wide_loads": sass.count("LDG.E.128"),
             "mma": [name for name in ("QGMMA", "HGMMA", "HMMA") if name in sass],
         }
