@@ -84,8 +84,6 @@ INLINE void produce_item(const Params& p, Stream& stream, const Place& place, u3
   stream.items.written(n);
 }
 
-INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
-
 INLINE void produce_items(const Params& p, Stream& stream) {
   for (u32 round = 0, items = 0; item_in_round(round) < p.row_tiles * KV_HEADS; round++) {
     const Place place = place_in_round(p, round);

@@ -267,8 +267,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   if (threadIdx.x == 0) queue.ring.init(1, QUERY_WARPS);
   stream.init(QUERY_WARPS, 1);
   wait_for_earlier_kernels();
-  // Through a shuffle, so that ptxas can give the producers uniform registers.
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (warp < PRODUCER_THREADS / 32) {
     become_producer<THREADS>();
     if (warp == 0) produce_steps(p, stream, queue);

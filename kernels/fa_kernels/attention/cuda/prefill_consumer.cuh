@@ -119,7 +119,7 @@ INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row, floa
 
 INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, float scale,
                     float softcap) {
-  const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128 - 1, 0);
+  const int warpgroup = uniform(threadIdx.x / 128 - 1);
   // Through a shuffle, so that it stays in a register and is not worked out again at each step.
   const int own_row = (threadIdx.x - PRODUCER_THREADS) / 32 * 16 + threadIdx.x % 32 / 4;
   const int row = __shfl_xor_sync(ALL_LANES, own_row, 1);
@@ -135,7 +135,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     stream.steps.wait_to_read(step);
     header = *(const int2*)&stream.step[step % STAGES];
   };
-  const auto next_flags = [&] { return __shfl_sync(ALL_LANES, header.x, 0); };
+  const auto next_flags = [&] { return uniform(header.x); };
   const auto run_step = [&](const int flags, bool keeps_factors) {
     const u32 stage = n % STAGES;
     if (flags & STARTS_ITEM) {

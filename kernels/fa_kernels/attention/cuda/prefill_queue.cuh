@@ -15,22 +15,19 @@ struct ItemQueue {
   Ring<2> ring;
   u32 claimed[2];
 
-  // Through a shuffle, so that ptxas keeps what follows from it in uniform registers.
-  INLINE u32 read(u32 n) const { return __shfl_sync(ALL_LANES, claimed[n % 2], 0); }
-
   // The item after the block's n-th, or at least `count` if none is left. Each item makes one
   // claim, so the last one turns the counter back to zero.
   INLINE u32 claim(u32 n, u32* counter, u32 count) {
     ring.wait_to_write(n);
     if (is_leader()) claimed[n % 2] = gridDim.x + atomicInc(counter, count - 1);
     ring.written(n);
-    return read(n);
+    return uniform(claimed[n % 2]);
   }
 
   // The same item, for the other warps.
   INLINE u32 follow(u32 n) {
     ring.wait_to_read(n);
-    const u32 item = read(n);
+    const u32 item = uniform(claimed[n % 2]);
     ring.read(n);
     return item;
   }

@@ -26,6 +26,10 @@ template <bool ONCE> INLINE u64 cache_policy() {
   return policy;
 }
 
+// For a value that all lanes share. After a shuffle ptxas knows that, and keeps what follows from
+// it in uniform registers.
+template <class T> INLINE T uniform(T x) { return __shfl_sync(ALL_LANES, x, 0); }
+
 // True in one lane of a converged warp, and always the same one.
 INLINE bool is_leader() {
   int elected;

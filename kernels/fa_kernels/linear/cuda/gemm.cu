@@ -126,7 +126,7 @@ INLINE void load_epilogues(const Params& p, Shared& shared) {
 struct Results {
   u32 pairs[CHANNELS / 4] = {};
   uint4 residuals[4] = {};
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
 
   INLINE void take(const float (&sums)[CHANNELS / 2], const Epilogue& epilogue) {
     const float* scales = epilogue.token_scales + 16 * warp + lane / 4;
@@ -253,7 +253,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS + 128,
                                         1) void gemm_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.steps.init(1, WARPS * PEERS), shared.tiles.init(1, WARPS);
     fence_for_mma();

@@ -249,7 +249,7 @@ INLINE void release(Shared& shared, const Work& work, int step) {
 // One thread's sums. Its i-th of a tile is for channel(i) and token(i).
 struct Sums {
   float values[TILES][SUMS] = {};
-  const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  const int group = uniform(threadIdx.x / 128);
   const int turn = group / ACROSS, first_tile = group % ACROSS * TILES;
 
   INLINE int channel(int tile, int i) const {
@@ -414,7 +414,7 @@ extern "C" __global__ __launch_bounds__(THREADS + LOADERS, RESIDENT) void linear
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const Work work(p);
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == THREADS) {
     for (int i = 0; i < CHANNELS; i += BOX) p.weight_maps[work.part_of(i)].prefetch_descriptor();
     shared.ring.init(2, 4 * ACROSS * PEERS);
