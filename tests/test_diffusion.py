@@ -14,16 +14,18 @@ from support.compiling import DEVICE, PLAN, explain
 from support.diffusion import tiny_denoiser
 
 ALL = "norm + rope + concat"
+ROTATED, NORMED = ("none", "norm + rope"), ("none", "norm")
 # name: (each site's mask and prologue, how many sites may take 8 bits, quants with a producer)
 MODELS = {
-    "Flux": ([("none", ALL), *[("none", "norm + rope")] * 2], 3, 10),
+    "Flux": ([("none", ALL), ROTATED, ROTATED], 3, 10),
     "SD3": ([("none", "norm + concat")] * 2, 2, 10),
     "Qwen-Image": ([("padding", ALL)] * 2, 2, 14),
-    "Wan": ([("none", "norm + rope"), ("none", "norm")], 2, 4),
+    "Wan": ([ROTATED, NORMED], 2, 4),
     "HunyuanVideo": ([("dense", None), *[("ranges", ALL)] * 2], 2, 7),
-    "LTX": ([("none", "norm + rope"), ("additive", "norm")], 2, 3),
+    "LTX": ([ROTATED, ("additive", "norm")], 2, 3),
     "CogVideoX": ([("none", ALL)] * 2, 2, 6),
     "SDXL UNet": ([("none", None)] * 2, 2, 9),
+    "LTX-2": ([ROTATED, ROTATED, NORMED, NORMED, ROTATED], 5, 8),
 }
 
 

@@ -32,6 +32,8 @@ REPEATS = {
     ),
     "then cast": (lambda x: repeat_kv(x.float(), 3).bfloat16(), 2),
     "one head expanded": (lambda x: x[:, :1].expand(-1, 6, -1, -1), 1),
+    "repeat in a new dimension": (lambda x: x[:, :, None].repeat(1, 1, 3, 1, 1).flatten(1, 2), 2),
+    "tiled in a new dimension": (lambda x: x[:, None].repeat(1, 3, 1, 1, 1).flatten(1, 2), 6),
     "tiled, which is not GQA": (lambda x: x.repeat(1, 3, 1, 1), 6),
     "tiled by expand": (lambda x: x[:, None].expand(-1, 3, -1, -1, -1).flatten(1, 2), 6),
     "tokens repeated, then split": (lambda x: x.repeat_interleave(3, 2).view(2, 6, -1, 32), 6),

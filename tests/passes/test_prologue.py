@@ -1,5 +1,6 @@
 """QK-norm, RoPE and the cache write become one launch, however they are spelled."""
 
+import functools
 import re
 
 import pytest
@@ -43,6 +44,37 @@ def one_table(x, cos, sin):
     return torch.stack([first, second], -1).flatten(3).type_as(x)
 
 
+def matrices(x, cos, sin, in_place=False):
+    """As Black Forest Labs and ComfyUI have it. These are no rotations, so each entry shows."""
+    table = torch.stack([cos, -sin, sin * 0.5, cos + 0.25], -1).unflatten(-1, (2, 2)).float()
+    pairs = x.float().unflatten(-1, (-1, 1, 2))
+    out = table[..., 0] * pairs[..., 0]
+    if in_place:
+        out.addcmul_(table[..., 1], pairs[..., 1])
+    else:
+        out = out + table[..., 1] * pairs[..., 1]
+    return out.reshape(x.shape).type_as(x)
+
+
+def added_in_place(x, cos, sin, value=-1):
+    (a, b), out = x.chunk(2, -1), x.unflatten(-1, (2, -1)) * cos[..., None, :]
+    out[..., 0, :].addcmul_(b, sin, value=value)
+    out[..., 1, :].addcmul_(sin, a)
+    return out.flatten(3)
+
+
+def rounded_by_half(x, cos, sin):
+    a, b = x[..., 0::2].float(), x[..., 1::2].float()
+    parts = (a * cos - b * sin).to(x.dtype), (a * sin + b * cos).to(x.dtype)
+    return torch.stack(parts, -1).flatten(3)
+
+
+def in_fp64(x, cos, sin):
+    pairs = torch.view_as_complex(x.double().unflatten(-1, (-1, 2)))
+    table = torch.view_as_complex(torch.stack([cos, sin], -1).double())
+    return torch.view_as_real(pairs * table).flatten(3).type_as(x)
+
+
 def partly(rotate):
     return lambda x, cos, sin: torch.cat(
         [rotate(x[..., :24], cos[..., :12], sin[..., :12]), x[..., 24:]], -1
@@ -52,6 +84,10 @@ def partly(rotate):
 def backwards(x, cos, sin):
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos + b * sin, b * cos - a * sin], -1)
+
+
+def negated_tables(x, cos, sin):
+    return compact_halves(x, -cos, -sin)
 
 
 def two_cosines(x, cos, sin):
@@ -70,6 +106,15 @@ ROPES = {
     "interleaved": interleaved,
     "compact interleaved": compact_interleaved,
     "one table": one_table,
+    "matrices": matrices,
+    "matrices in place": functools.partial(matrices, in_place=True),
+    "added in place": added_in_place,
+    "rounded by half": rounded_by_half,
+    "backwards": backwards,
+    "negated tables": negated_tables,
+    "complex in fp64": in_fp64,
+    "tables in fp64": lambda x, cos, sin: compact_halves(x, cos.double(), sin.double()),
+    "partly matrices": partly(matrices),
     "partly halves": partly(halves),
     "partly interleaved": partly(compact_interleaved),
 }
@@ -107,6 +152,28 @@ def test_spellings(name, has_norm):
     assert prologue(program, *inputs()) == ("norm + rope" if has_norm else "rope")
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_prepares_the_tables_that_need_it(dynamic):
+    def program(qkv, cos, sin, _):
+        heads = (rotated(each, qkv, cos, sin) for each in (matrices, in_fp64, backwards))
+        return torch.stack([programs.attend(*each, enable_gqa=True) for each in heads])
+
+    given = inputs()
+    report = fa_fused.explain(program, strict=True, dynamic=dynamic, **PLAN)(*given)
+    assert [site.prologue for site in report.sites] == ["rope"] * 3
+    assert numerics.relative_error(report.output, program(*given)) < 2 * numerics.MODEL_DTYPE
+
+
+def test_one_kv_head_that_is_rotated_before_the_transpose_and_then_repeated():
+    def program(qkv, cos, sin, _):
+        q, k, v = qkv.unflatten(-1, (8, 64)).split([6, 1, 1], 2)
+        q, k = (halves(x, cos.transpose(1, 2), sin.transpose(1, 2)) for x in (q, k))
+        k, v = (x.unsqueeze(3).repeat(1, 1, 1, 6, 1).flatten(2, 3) for x in (k, v))
+        return programs.attend(*(x.transpose(1, 2) for x in (q, k, v)))
+
+    assert prologue(program, *inputs()) == "rope"
+
+
 def test_a_norm_after_the_transpose():
     def program(qkv, cos, sin, weights):
         def rotate(x, cos, sin):
@@ -118,7 +185,15 @@ def test_a_norm_after_the_transpose():
 
 
 @pytest.mark.parametrize(
-    "rotate", [backwards, swapped, two_cosines, lambda x, cos, sin: halves(x * 2, cos, sin)]
+    "rotate",
+    [
+        swapped,
+        two_cosines,
+        lambda x, cos, sin: halves(x * 2, cos, sin),
+        functools.partial(added_in_place, value=1),
+        functools.partial(added_in_place, value=-0.5),
+        lambda x, cos, sin: matrices(x, cos, sin).unflatten(-1, (-1, 2)).mT.flatten(3),
+    ],
 )
 def test_near_misses(rotate):
     def program(qkv, cos, sin, _):

@@ -83,6 +83,26 @@ def whole_token(x, angles, compact=False, interleaved=True):
     return heads(torch.cat([out, rest.float()], 2).to(x.dtype))
 
 
+def matrices(angles):
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
+
+
+def by_matrices(x, table):
+    pairs = x.float().unflatten(-1, (-1, 1, 2))
+    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(3).type_as(x)
+
+
+def rounded_last(x, angles):
+    """As LTX-2: halves with tables by head, rounded only once the heads are joined again."""
+    cos, sin = (each.transpose(0, 1)[None, :, :, None] for each in (angles.cos(), angles.sin()))
+    halves = x.transpose(1, 2).unflatten(3, (2, -1)).float()
+    out = halves * cos
+    out[..., :1, :].addcmul_(-sin, halves[..., 1:, :])
+    out[..., 1:, :].addcmul_(sin, halves[..., :1, :])
+    return heads(out.flatten(3).transpose(1, 2).flatten(2).to(x.dtype))
+
+
 def rotated_in_place(x, tokens, angles, rotate=unbound, read=None):
     x[:, tokens] = rotate(x[:, read or tokens], angles)
     return x
@@ -112,6 +132,14 @@ PROGRAMS = {
     "slices of one norm": (
         lambda t, i, w, a: joined(unbound((x := by_head(i, w[0]))[:, :-4], a[:16]), x[:, -4:]),
         ALL,
+    ),
+    "joined, then by matrices": (
+        lambda t, i, w, a: by_matrices(joined(by_head(t, w[0]), by_head(i, w[1])), matrices(a)),
+        ALL,
+    ),
+    "rounded last": (
+        lambda t, i, w, a: rounded_last(by_token(i, w[0]), by_head_angles(a)),
+        "norm + rope",
     ),
     "no rope": (lambda t, i, w, a: joined(by_head(t, w[0]), by_head(i, w[1])), "norm + concat"),
     "no norm": (lambda t, i, w, a: unbound(joined(heads(t), heads(i)), a), "rope + concat"),
@@ -240,6 +268,7 @@ def test_streams(name):
     "name",
     [
         "joined, then rotated",
+        "joined, then by matrices",
         "slices of one norm",
         "over all heads",
         "a whole token",
@@ -277,6 +306,13 @@ def launches(name):
     program = attention(PROGRAMS[name][0])
     (graph,) = explain_on_cpu(program, *inputs(device="cpu"), target="sm90").graphs
     return re.sub(r"t\d+", "t", "\n".join(re.findall(r"fa_fused\.(?:join_streams|rope).*", graph)))
+
+
+def test_q_and_k_share_the_tables_that_are_made_of_matrices():
+    program = attention(lambda t, i, w, table: by_matrices(joined(heads(t), heads(i)), table))
+    *others, angles = inputs(device="cpu")
+    (graph,) = explain_on_cpu(program, *others, matrices(angles), target="sm90").graphs
+    assert graph.count("where(") == 2
 
 
 def test_snapshots():

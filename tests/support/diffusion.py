@@ -75,6 +75,31 @@ def _cogvideox():
     return model, _random(2, 3, 16, 8, 8), {"image_rotary_emb": (angles.cos(), angles.sin())}
 
 
+def _ltx_2():
+    sizes = {"in_channels": 16, "out_channels": 16, "cross_attention_dim": 128, **HEADS}
+    sizes |= {f"audio_{name}": size for name, size in sizes.items()}
+    model = diffusers.LTX2VideoTransformer3DModel(
+        num_layers=1, caption_channels=32, rope_type="split", **sizes
+    )
+    audio = {"hidden_states": _random(2, 20, 16), "encoder_hidden_states": _random(2, 24, 32)}
+    others = {f"audio_{name}": x for name, x in (audio | {"num_frames": 20}).items()}
+    return model, _random(2, 48, 16), others | {"num_frames": 3, "height": 4, "width": 4}
+
+
+def _lumina_2():
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_kv_heads": 2, "cap_feat_dim": 32}
+    model = diffusers.Lumina2Transformer2DModel(
+        num_layers=2, num_refiner_layers=0, axes_dim_rope=AXES, **sizes
+    )
+    return model, _random(2, 16, 16, 16), {"encoder_attention_mask": _text_mask()}
+
+
+def _pixart():
+    sizes = {"cross_attention_dim": 128, "caption_channels": 32, "sample_size": 16}
+    model = diffusers.PixArtTransformer2DModel(num_layers=2, **HEADS, **sizes)
+    return model, _random(2, 4, 16, 16), {}
+
+
 def _sdxl():
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     sizes = {"block_out_channels": [128], "attention_head_dim": 2, "cross_attention_dim": 32}
@@ -97,6 +122,9 @@ BUILDERS = {
     "LTX": _ltx,
     "CogVideoX": _cogvideox,
     "SDXL UNet": _sdxl,
+    "LTX-2": _ltx_2,
+    "Lumina 2": _lumina_2,
+    "PixArt": _pixart,
 }
 
 

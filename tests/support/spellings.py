@@ -26,6 +26,11 @@ ROTATIONS = (
     "x * torch.cat([cos, cos], -1) + torch.cat([-b, a], -1) * torch.cat([sin, sin], -1)",
     "torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)",
     "torch.cat([a * cos + b * sin, b * cos - a * sin], -1)",
+    "torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(cos * b, a, sin)], -1)",
+    "(torch.stack([cos, sin], -1) * even[..., None] + torch.stack([-sin, 2 * cos], -1)"
+    " * odd[..., None]).flatten(-2)",
+    "(torch.stack([cos, sin], -2) * a[..., None, :] + torch.stack([-sin, 2 * cos], -2)"
+    " * b[..., None, :]).flatten(-2)",
     "torch.cat([a * cos - b * sin, b * sin + a * cos], -1)",
     "torch.cat([even * cos - odd * sin, odd * cos + even * sin], -1)",
     "x * torch.cat([cos, sin], -1) + torch.cat([-b, a], -1) * torch.cat([sin, cos], -1)",
@@ -44,6 +49,7 @@ REPEATS = (
     "{x}[:, :, None].expand(-1, -1, G, -1, -1).flatten(1, 2)",
     "{x}.repeat_interleave(G, 1)",
     "{x}.repeat(1, G, 1, 1)",
+    "{x}[:, :, None].repeat(1, 1, G, 1, 1).flatten(1, 2)",
     "{x}[:, None].expand(-1, G, -1, -1, -1).flatten(1, 2)",
 )
 VIEWS = (

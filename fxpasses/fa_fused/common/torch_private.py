@@ -398,6 +398,12 @@ def force_stride_order_op() -> Callable[..., Any]:
     return inductor_prims.force_stride_order  # type: ignore[no-any-return]
 
 
+def fma_op() -> Callable[..., Any]:
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.fma  # type: ignore[no-any-return]
+
+
 def symbolic_expression(value: Any) -> Any:
     return value.node.expr
 

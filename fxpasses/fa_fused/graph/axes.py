@@ -31,9 +31,13 @@ def behind_axis_views(node: fx.Node, axes: Axes) -> tuple[fx.Node, Axes]:
 
 
 def arranged(builder: Builder, node: fx.Node, axes: Axes, rank: int) -> fx.Node:
-    """``node``, which broadcasts to a tensor of this rank, with its dimensions in that order."""
+    """``node``, which broadcasts to a tensor of this rank, with its dimensions in that order.
+
+    Where those of size 1 come from makes no difference, so Q and a K of one head get equal tables.
+    """
     sizes = (ONE,) * (rank - len(shape(node))) + shape(node)
-    order = [axis for axis in axes if axis is not None]
-    order += [axis for axis in range(rank) if axis not in order]
-    permuted = builder.permute(builder.reshape(node, sizes), order)
-    return builder.reshape(permuted, [ONE if axis is None else sizes[axis] for axis in axes])
+    order = [axis for axis in axes if axis is not None and sizes[axis] != 1]
+    if order != sorted(order):
+        order += [axis for axis in range(rank) if axis not in order]
+        node = builder.permute(builder.reshape(node, sizes), order)
+    return builder.reshape(node, [ONE if axis is None else sizes[axis] for axis in axes])

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fa_fused.common import torch_private
+
 aten = torch.ops.aten
 
 # name: (the overloads that mean it, how many operands it takes)
@@ -32,7 +34,8 @@ _WITH_OPTIONS = {
     "split": ("Tensor",),
     "unbind": ("int",),
     "var_mean": ("correction",),
-    **dict.fromkeys(("slice_scatter", "copy", "view_as_real", "view_as_complex"), ("default",)),
+    **dict.fromkeys(("slice_scatter", "select_scatter", "copy", "addcmul"), ("default",)),
+    **dict.fromkeys(("view_as_real", "view_as_complex"), ("default",)),
 }
 
 _KNOWN: dict[Any, tuple[str, int | None]] = {
@@ -41,7 +44,7 @@ _KNOWN: dict[Any, tuple[str, int | None]] = {
         _ELEMENTWISE | {name: (overloads, None) for name, overloads in _WITH_OPTIONS.items()}
     ).items()
     for overload in overloads
-} | {torch.ops.prims.iota.default: ("iota", None)}
+} | {torch.ops.prims.iota.default: ("iota", None), torch_private.fma_op(): ("fma", 3)}
 
 
 def known_op(node: Any) -> str:

@@ -45,10 +45,10 @@ def without_repeats(builder: Builder, k: fx.Node, v: fx.Node) -> tuple[fx.Node, 
 
 def _unrepeated(builder: Builder, tensor: fx.Node) -> fx.Node:
     chain, base = [], tensor
-    while is_view(base) or is_float_cast(base):
+    while is_view(base) or is_float_cast(base) or _is_broadcast(base):
         chain.append(base)
         base = source(base)
-        if chain[-1].target is aten.expand.default and shape(chain[-1]) != shape(base):
+        if _is_broadcast(chain[-1]) and shape(chain[-1]) != shape(base):
             break
     else:
         return tensor
@@ -58,7 +58,10 @@ def _unrepeated(builder: Builder, tensor: fx.Node) -> fx.Node:
 
     layout: layouts.Layout | None = layouts.row_major(shape(base))
     for node in reversed(chain):
-        layout = layout and layouts.after(node, layout)
+        if layout and _is_broadcast(node):
+            layout = layouts.broadcast(layout, shape(node))
+        else:
+            layout = layout and layouts.after(node, layout)
     # Copies of a head must be neighbours: heads [0, 1, 0, 1] are not GQA.
     if not layout or not layout[1] or layout[1][-1].step != 0:
         return tensor
@@ -69,6 +72,14 @@ def _unrepeated(builder: Builder, tensor: fx.Node) -> fx.Node:
         if is_float_cast(node):
             base = builder.cast(base, dtype(node))
     return layouts.arrange(builder, base, layout)
+
+
+def _is_broadcast(node: fx.Node) -> bool:
+    """An ``expand``, or a ``repeat`` of dimensions of size 1, which gives the same values."""
+    if node.target is not aten.repeat.default:
+        return node.target is aten.expand.default
+    sizes = zip(shape(source(node))[::-1], shape(node)[::-1], strict=False)
+    return all(old in (1, new) for old, new in sizes)
 
 
 def fp8_cache(builder: Builder, tensor: fx.Node) -> Fp8Cache | None:

@@ -33,7 +33,7 @@ from fa_fused.graph.nodes import (
 from fa_fused.graph.vocabulary import known_op
 from fa_fused.match.producers import match_modulated_norm, match_norm
 from fa_fused.match.rope import Rope, match_rope
-from fa_fused.match.rope_tables import real_tables
+from fa_fused.match.rope_tables import Table, Tables, real_tables
 from fa_kernels.kv_cache.spec import Rotation
 
 
@@ -71,6 +71,8 @@ class StreamMatcher:
             return self.streams(same, axes, may_rotate)
         if may_rotate and (rope := _rope_over_token(node, axes)):
             return self._rotated_over_token(rope, node, axes)
+        if may_rotate and (wide := _rotated_before_rounding(node)):
+            return self.streams(wide, axes)
         given, tokens = arguments(node), axes[2]
         if known_op(node) == "cat" and given["dim"] % len(shape(node)) == tokens:
             parts = [x for x in given["tensors"] if len(shape(x)) == len(shape(node))]
@@ -151,17 +153,18 @@ class StreamMatcher:
         if 2 * rotation.pairs != heads * dim:
             raise NoMatch("RoPE rotates only a part of a token")
         by_head = heads, dim / 2 if rotation.compact else dim
-        self.constants += [rope.cos, rope.sin]
+        self.constants += rope.tables.nodes
         cos, sin = (
-            self._builder.reshape(table, [*shape(table)[:-1], *by_head])
-            for table in real_tables(self._builder, rope.cos, rope.sin)
+            Table(self._builder.reshape(table, [*shape(table)[:-1], *by_head]))
+            for table in real_tables(self._builder, rope.tables)
         )
-        rope = Rope(dataclasses.replace(rotation, pairs=int(dim) // 2), rope.x, cos, sin)
+        rotation = dataclasses.replace(rotation, pairs=int(dim) // 2)
+        rope = Rope(rotation, rope.x, Tables("real", cos, sin))
         return self._rotated([self._unrotated(rope.x, node, axes)], rope, node, axes)
 
     def _rotated(self, normed: list[Stream], rope: Rope, node: fx.Node, axes: Axes) -> list[Stream]:
-        self.constants += [rope.cos, rope.sin]
-        tables = real_tables(self._builder, rope.cos, rope.sin)
+        self.constants += rope.tables.nodes
+        tables = real_tables(self._builder, rope.tables)
         tables = [arranged(self._builder, table, axes, len(shape(node))) for table in tables]
         streams, start, turn = [], ZERO, rope.rotation
         for each in normed:
@@ -200,6 +203,15 @@ def _same_values(node: fx.Node) -> fx.Node | None:
     earlier: list[Any] = [node.args[1]] if known_op(node) == "copy" else _reshapes(node)[1:]
     alike = (x for x in earlier if is_tensor(x) and shape(x) == shape(node))
     return next((x for x in alike if dtype(x) == dtype(node)), None)
+
+
+def _rotated_before_rounding(node: fx.Node) -> fx.Node | None:
+    """A view of a rotation, which is ``node`` once it is rounded, perhaps in another shape."""
+    cast = _reshapes(node)[-1]
+    if not is_float_cast(cast) or dtype(source(cast)).itemsize <= dtype(cast).itemsize:
+        return None
+    wide = next((x for x in _reshapes(source(cast)) if shape(x) == shape(node)), None)
+    return wide if wide and match_rope(behind_axis_views(wide, ())[0]) else None
 
 
 def _token_width(node: fx.Node, axes: Axes) -> sympy.Expr | None:

@@ -160,12 +160,12 @@ def _rotated(builder: Builder, tensor: fx.Node, axes: Axes) -> _Rotated | None:
         x, x_axes, weight = norm.x, norm_axes, norm.weight
         eps, offset = norm.producer.eps, norm.producer.weight_offset
         rotation = dataclasses.replace(rotation, eps=eps, weight_offset=offset)
-    inside = fusability.between([x], tensor, (rope.cos, rope.sin, weight))
+    inside = fusability.between([x], tensor, (*rope.tables.nodes, weight))
     if not fusability.is_in_memory(x) or not fusability.is_closed(inside, tensor):
         return None
     if dtype(x) != dtype(tensor) or not (weight is None or value(weight).is_contiguous()):
         return None
-    cos, sin = (arranged(builder, t, axes, rank) for t in real_tables(builder, rope.cos, rope.sin))
+    cos, sin = (arranged(builder, t, axes, rank) for t in real_tables(builder, rope.tables))
     return _Rotated(rotation, arranged(builder, x, x_axes, len(shape(x))), cos, sin, weight)
 
 
