@@ -50,6 +50,11 @@ def test_rows_that_differ_stay_apart_and_quants_have_their_layers():
     ]
 
 
+def test_a_norm_is_not_called_rope():
+    sites = [Site("a", True, "triton", BF16, prologue=x) for x in ("norm + concat", "norm + rope")]
+    assert "fused: 1 with RoPE, 1 with a QK-norm and no RoPE." in printed(sites)[-1]
+
+
 def test_plain_cudnn_is_not_called_a_gain():
     sites = [Site(f"layers.{n}", True, "cudnn", BF16, emulated_target="sm90") for n in range(30)]
     assert printed(sites)[-1] == "No attention site gained 8 bits or a fused op; cudnn runs 30."

@@ -202,10 +202,12 @@ class Report:
             what = "no attention that it can fuse" if self.unmatched else "no attention"
             return f"fa_fused found {what} in the compiled code."
         fused = [site for site in self.sites if site.fused]
+        prologues = [site.prologue for site in fused if site.prologue]
         counts = {
             "an 8-bit query": sum(site.query_dtype.itemsize == 1 for site in fused),
             "the output quant": sum(site.output_quant is not None for site in fused),
-            "RoPE": sum(site.prologue is not None for site in fused),
+            "RoPE": sum("rope" in steps for steps in prologues),
+            "a QK-norm and no RoPE": sum("rope" not in steps for steps in prologues),
         }
         gains = ", ".join(f"{count} with {what}" for what, count in counts.items() if count)
         no_8_bits = "" if counts["an 8-bit query"] else " None has an 8-bit query."
