@@ -112,7 +112,37 @@ def test_any_module_even_with_rows_of_zeros_and_gradients_on(dtype):
     assert [x.layer for x in fa_fused.report_of(model).linears] == ["0", "2"]
 
 
-def test_a_graph_break_in_a_loop_over_linears():
+def mixed_mlp():
+    conv1d = transformers.pytorch_utils.Conv1D(64, 128).to(DEVICE, torch.bfloat16)
+    return nn.Sequential(*mlp()[:2], conv1d)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("asking", ["the input", "a bias"])
+def test_gradients_pass_through_the_rounded_weights(asking, is_compiled):
+    plain, x, gradients = mixed_mlp(), random(20, 64), []
+    model = optimized(plain)
+    for each in (model, plain):
+        given = x.clone()
+        leaf = (given if asking == "the input" else each[0].bias).requires_grad_()
+        with torch.enable_grad():
+            loss = (each if is_compiled else each.forward)(given).float().square().sum()
+            gradients += torch.autograd.grad(loss, leaf)
+    assert_rounded(*gradients)
+    assert in_fp8(model) == {"0", "2"}
+
+
+def test_a_lazy_linear_is_left():
+    model = optimized(mlp().append(nn.LazyLinear(16, device=DEVICE, dtype=torch.bfloat16)))
+    assert model(random(4, 64)).shape == (4, 16) and in_fp8(model) == {"0", "2"}
+
+
+def test_an_empty_batch():
+    model, x = optimized(mixed_mlp()), random(0, 20, 64)
+    assert model(x).shape == model.forward(x).shape == (0, 20, 64)
+
+
+def test_a_graph_break_in_a_loop_leaves_no_fp8_linear_uncompiled():
     class Breaking(nn.Sequential):
         def forward(self, x):
             for layer in self:
@@ -121,7 +151,9 @@ def test_a_graph_break_in_a_loop_over_linears():
             return x
 
     plain, x = Breaking(*mlp()), random(20, 64)
-    assert_rounded(optimized(plain)(x), plain(x))
+    model = optimized(plain)
+    assert_rounded(model(x), plain(x))
+    assert [each.layer[0] for each in fa_fused.report_of(model).linears] == ["0", "2"]
 
 
 @pytest.mark.gpu

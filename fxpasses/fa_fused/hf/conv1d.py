@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fa_fused.common.fp8_linear import fp8_linear
 from fa_fused.common.module_private import WrapsWeight
 
 
@@ -13,4 +13,4 @@ class LinearConv1D(WrapsWeight, Conv1D):
     bias: nn.Parameter
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.t(), self.bias)  # torchao has no addmm
+        return fp8_linear(x, self.weight.t(), self.bias)  # torchao has no addmm

@@ -84,7 +84,8 @@ def _optimize(model: nn.Module, fp8: bool, given: dict[str, Any]) -> None:
         warn_once(f"optimize compiles this {name}, but gives it no FP8 linears: {why_not}")
         left = left or {path: why_not for path, x in model.named_modules() if is_linear(x)}
     elif takes_fp8:
-        model.requires_grad_(False)  # an FP8 matmul has no backward pass
+        for weight in model.parameters():  # `requires_grad_` refuses a lazy one
+            weight.requires_grad = False  # or each call outside no_grad would run in 16 bits
     vars(model)[LEFT_ATTRIBUTE] = left
 
 

@@ -12,6 +12,7 @@ from torchao.quantization import Float8MMConfig, Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.common import KernelPreference
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
+from fa_fused.common.fp8_linear import fp8_linear
 from fa_fused.common.module_private import WrapsWeight
 from fa_fused.common.torch_private import never_start_tracing_in, scaled_mm
 
@@ -26,6 +27,10 @@ warnings.filterwarnings("ignore", "Float8Tensor does not implement _stable_hash_
 
 class Linear(WrapsWeight, nn.Linear):
     """It keeps the name, so that a printed model looks as it did."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Dynamo starts no trace in torch's own code, but here it does if it skips the caller."""
+        return fp8_linear(input, self.weight, self.bias)
 
 
 def quantize_weight(layer: Any) -> None:
