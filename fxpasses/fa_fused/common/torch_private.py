@@ -269,20 +269,41 @@ def uncompiled(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", function)
 
 
-def compile_in_place(module: torch.nn.Module, backend: Any) -> None:
-    """``module.compile``, which by itself traces nothing of a class of torch's, as Sequential."""
+def compile_in_place(
+    module: torch.nn.Module, backend: Any, like: torch.nn.Module | None = None
+) -> None:
+    """``module.compile``, which by itself traces nothing of a class of torch's, as Sequential.
+
+    With ``like``, it shares graphs only with the modules that name the same one.
+    """
     module.compile(backend=backend)
-    if type(module).forward.__module__.startswith("torch.nn."):
-        # Dynamo limits the graphs of each piece of code, so unrelated modules must not share one.
-        if module not in _entries:
+    if like is not None or type(module).forward.__module__.startswith("torch.nn."):
+        # Dynamo keeps its graphs, their limit and what it saw of sizes for each piece of code.
+        if (owner := module if like is None else like) not in _entries:
             code = _call.__code__.replace(co_name=f"call_module_{next(_serial)}")
-            _entries[module] = FunctionType(code, globals())
-        call = torch.compile(_entries[module], backend=backend)
+            _entries[owner] = FunctionType(code, globals())
+        call = torch.compile(_entries[owner], backend=backend)
         module._compiled_call_impl = functools.partial(call, module)
 
 
 def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def wrap_compiled_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> None:
+    """``wrapper`` gets the compiled call and then its arguments, and is itself not compiled."""
+    module._compiled_call_impl = functools.partial(wrapper, module._compiled_call_impl)
+
+
+def call_allowing_graphs(graphs: int, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As under `compiling_up_to`, which takes four times as long. A higher limit stays."""
+    config = torch._dynamo.config
+    limit = config.recompile_limit
+    config.recompile_limit = max(limit, graphs)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        config.recompile_limit = limit
 
 
 def never_start_tracing_in(function: Any) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 from typing import Any
 
 from torch import nn
 
-from fa_fused.common.torch_private import compile_in_place, is_compiled
+from fa_fused.common.torch_private import compile_in_place, is_compiled, wrap_compiled_call
 from fa_fused.compile.backend import Backend
+from fa_fused.optimizing.blocks import call_block, is_callable, repeated_blocks, weight_shapes
 from fa_fused.optimizing.linears import is_linear
 
 
@@ -25,9 +27,21 @@ def compile_regions(model: Any, backend: Backend, fp8_cache: bool) -> list[nn.Mo
         regions = _parts_without_a_cache(decoder)
     else:
         regions = blocks_or_whole(model)
-    for region in regions:
-        compile_in_place(region, backend)
+    _compile_by_kind(regions, backend)
+    for block in {x for each in model.modules() for x in repeated_blocks(each)} & {*regions}:
+        wrap_compiled_call(block, call_block)
     return regions
+
+
+def _compile_by_kind(regions: list[nn.Module], backend: Backend) -> None:
+    """Modules of one class are kept apart where their weights differ in shape.
+
+    The levels of a UNet differ in length too, which Dynamo would take for a length that varies.
+    """
+    kinds: dict[type, dict[frozenset[Any], nn.Module]] = collections.defaultdict(dict)
+    firsts = [kinds[type(x)].setdefault(weight_shapes(x), x) for x in regions]
+    for region, first in zip(regions, firsts, strict=True):
+        compile_in_place(region, backend, first if len(kinds[type(region)]) > 1 else None)
 
 
 def roots_of_names(model: nn.Module) -> set[nn.Module]:
@@ -40,16 +54,11 @@ def _generates(module: nn.Module) -> bool:
 
 
 def blocks_or_whole(model: nn.Module) -> list[nn.Module]:
-    """Equal blocks share a graph, so a diffusion model compiles in the time of one or two."""
-    names = getattr(model, "_repeated_blocks", None) or ()
-    return [x for x in model.modules() if type(x).__name__ in names] or _callables(model)
-
-
-def _callables(module: nn.Module) -> list[nn.Module]:
-    """A container such as ``ModuleDict`` is never called, but its parts are."""
-    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
-        return [module]
-    return [x for child in module.children() for x in blocks_or_whole(child)]
+    if blocks := repeated_blocks(model):
+        return blocks
+    if is_callable(model):
+        return [model]
+    return [x for child in model.children() for x in blocks_or_whole(child)]
 
 
 def _parts_without_a_cache(model: Any) -> list[nn.Module]:
