@@ -295,17 +295,6 @@ def wrap_compiled_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> 
     module._compiled_call_impl = functools.partial(wrapper, module._compiled_call_impl)
 
 
-def call_allowing_graphs(graphs: int, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """As under `compiling_up_to`, which takes four times as long. A higher limit stays."""
-    config = torch._dynamo.config
-    limit = config.recompile_limit
-    config.recompile_limit = max(limit, graphs)
-    try:
-        return call(*args, **kwargs)
-    finally:
-        config.recompile_limit = limit
-
-
 def never_start_tracing_in(function: Any) -> None:
     """Nor in what it calls. A trace that began outside it may still pass through it."""
     from torch._dynamo.eval_frame import set_code_exec_strategy
@@ -350,9 +339,16 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
-def compiling_up_to(graphs: int) -> Any:
-    """A context in which one function may have that many graphs."""
-    return torch._dynamo.config.patch(recompile_limit=graphs)
+@contextlib.contextmanager
+def compiling_up_to(graphs: int, keeps_higher: bool = False) -> Iterator[None]:
+    """One function may have that many graphs. ``config.patch`` is too slow for every block."""
+    config = torch._dynamo.config
+    limit = config.recompile_limit
+    config.recompile_limit = max(limit, graphs) if keeps_higher else graphs
+    try:
+        yield
+    finally:
+        config.recompile_limit = limit
 
 
 class DeferredTensor(torch.Tensor):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fa_fused.common.torch_private import call_allowing_graphs, version_of
+from fa_fused.common.torch_private import compiling_up_to, version_of
 from fa_fused.optimizing.linears import is_linear
 
 # Past Dynamo's own limit of 8, a block runs uncompiled. Each set of settings takes its own graphs.
@@ -53,6 +53,7 @@ def weight_shapes(module: nn.Module) -> frozenset[Any]:
     return frozenset((name, x.shape) for name, x in module.named_parameters() if not is_lazy(x))
 
 
+@compiling_up_to(_MOST_GRAPHS, keeps_higher=True)
 def call_block(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Gives the block its hidden states in rows.
 
@@ -61,14 +62,14 @@ def call_block(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     given: Any = args[0] if args else kwargs.get("hidden_states")
     if not _is_transposed(given):
-        return call_allowing_graphs(_MOST_GRAPHS, call, args, kwargs)
+        return call(*args, **kwargs)
     rows = given.contiguous()
     if args:
         args = rows, *args[1:]
     else:
         kwargs["hidden_states"] = rows
     version = version_of(rows)
-    result = call_allowing_graphs(_MOST_GRAPHS, call, args, kwargs)
+    result = call(*args, **kwargs)
     if rows.is_inference() or version_of(rows) != version:  # the block may have written to them
         given.copy_(rows)
     return result
