@@ -311,8 +311,13 @@ def launches(name):
 def test_q_and_k_share_the_tables_that_are_made_of_matrices():
     program = attention(lambda t, i, w, table: by_matrices(joined(heads(t), heads(i)), table))
     *others, angles = inputs(device="cpu")
-    (graph,) = explain_on_cpu(program, *others, matrices(angles), target="sm90").graphs
+    targets = []  # of the graph itself, as the report prints equal nodes once
+    with torch._inductor.config.patch(
+        post_grad_custom_pre_pass=lambda graph: targets.extend(x.target for x in graph.nodes)
+    ):
+        (graph,) = explain_on_cpu(program, *others, matrices(angles), target="sm90").graphs
     assert graph.count("where(") == 2
+    assert targets.count(torch.ops.aten.where.self) == 2
 
 
 def test_snapshots():
