@@ -112,7 +112,7 @@ def test_every_cuda_kernel_builds_for_sm90():
     waits = [call[name]["waits"] for call in calls for name in call if name.endswith("prefill.cu")]
     assert waits == [4] * 6
     assert calls[0]["prefill.cu"]["spills"] == calls[0]["tiles.cu"]["spills"] == 0
-    assert calls[16]["prefill.cu"]["spills"] <= 8
+    assert calls[16]["prefill.cu"]["spills"] == 0
     assert calls[2]["paged_decode.cu"]["spills"] == calls[7]["fp8_cache_decode.cu"]["spills"] == 0
     assert [kernel["spills"] for kernel in calls[1].values()] == [0, 0, 0]
     assert calls[3]["quant.cu"]["wide_loads"] >= 2

@@ -185,6 +185,16 @@ def test_a_non_finite_key_spares_the_queries_before_it(poison, dim, query_dtype)
     assert out[0, 0].isfinite().all(1).tolist() == [True] * 201 + [False] * 99
 
 
+@formats
+def test_a_querys_bits_do_not_depend_on_its_neighbours(query_dtype):
+    q, k, v = random_qkv(1, 4, 2, 256, 2000, 128)
+    alone = routes.run("cuda", q, k, v, query_dtype=query_dtype).out
+    is_loud = torch.arange(256, device="cuda") % 16 >= 8  # a thread has one row of each kind
+    q[:, :, is_loud] *= 1000
+    beside = routes.run("cuda", q, k, v, query_dtype=query_dtype).out
+    assert torch.equal(alone[:, :, ~is_loud], beside[:, :, ~is_loud])
+
+
 def test_fp16_keys_that_outgrow_fp16_when_centred():
     q, k, v = random_qkv(1, 2, 2, 300, dim=64, dtype=torch.float16)
     k[..., 0], k[:, :, :30, 0], q[..., 0] = 60000, -60000, -1

@@ -86,6 +86,18 @@ def test_tiles_far_below_the_maximum_add_nothing(backend, attend, hot):
     assert_all(out, 2**-6, rel=0.005)
 
 
+@pytest.mark.parametrize("attend", [dense, paged, int8])
+@pytest.mark.parametrize("keys", [640, 448], ids=["whole tiles", "masked tile"])
+def test_equal_keys_weigh_the_same_before_and_after_the_sums_are_rescaled(backend, attend, keys):
+    """In log2 units, the third tile lies 50 above the first, and its neighbours 46."""
+    logits, values = torch.full((keys,), -32.0), torch.full((keys,), 448.0)
+    for first, logit, value in ((128, 14, 0), (256, 18, 224), (384, 14, 448)):
+        logits[first : first + 64], values[first : first + 64] = logit, value
+    q = (torch.arange(128) == 0).float()
+    out = attend(backend, q, columns(logits) * q, columns(values), math.log(2))
+    assert_all(out, 224, rel=0.005)
+
+
 @pytest.mark.parametrize(("q", "acts_as"), [(2**-9, 2**-9), (1, 1), (448, 448), (30000, 448)])
 def test_a_static_query_scale_keeps_its_whole_range(backend, q, acts_as):
     scale = math.log(2) / (448 * 128 * acts_as)

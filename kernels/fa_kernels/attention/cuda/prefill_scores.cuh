@@ -56,19 +56,17 @@ struct FullScores {
   // `slot` holds the queries from now on.
   INLINE void start_item(const u8* slot) {}
 
-  INLINE void start_mma(auto& products, const Stream& stream, u32 item, int warpgroup, u32 stage,
-                        bool adds = false) {
-    const u32 q = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
-    const u32 k = shared_address(stream.k[stage]);
+  INLINE void start_mma(auto& products, const Operands& operands, u32 stage, bool adds = false) {
     UNROLL
     for (int i = 0; i < PADDED; i += 32) {
-      mma(products, descriptor<PADDED, ROWS>(q, i), descriptor<PADDED, KEYS>(k, i), adds || i > 0);
+      mma(products, operands.q[i / 32], operands.keys(stage, i), adds || i > 0);
     }
   }
 
-  // From a score to a logit in log2 units, for each row.
-  INLINE void set_factors(float first, float second) {
-    factor[0] = first, factor[1] = second;
+  // From a score to a logit in log2 units. `of_rows` points to the thread's first in
+  // `Item::factor`.
+  INLINE void set_factors(const float* of_rows, float k_scale, bool starts_item) {
+    factor[0] = of_rows[0] * k_scale, factor[1] = of_rows[8] * k_scale;
     pin(factor);
   }
 
@@ -155,17 +153,16 @@ struct HalfScores {
     }
   }
 
-  INLINE void start_mma(Products& products, const Stream& stream, u32, int, u32 stage) {
-    const u32 k = shared_address(stream.k[stage]);
+  INLINE void start_mma(Products& products, const Operands& operands, u32 stage) {
     UNROLL
     for (int i = 0; i < PADDED; i += 32) {
-      mma(products, queries + i / 8, descriptor<PADDED, KEYS>(k, i), i > 0);
+      mma(products, queries + i / 8, operands.keys(stage, i), i > 0);
     }
   }
 
-  INLINE void set_factors(float first, float second) {
+  INLINE void set_factors(const float* of_rows, float k_scale, bool) {
     float unit[2], slope[2];
-    factor[0] = first, factor[1] = second;
+    factor[0] = of_rows[0] * k_scale, factor[1] = of_rows[8] * k_scale;
     UNROLL
     for (int r = 0; r < 2; r++) {
       // Below these bounds all weights are alike, and above them only the largest is left.
@@ -228,15 +225,21 @@ struct HalfScores {
 struct IntegerScores : FullScores {
   static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
-  u32 first_words[4] = {};  // made with the maxima, or ptxas would copy their scores
-
-  static INLINE float sum_of(float biased) { return fmaf(biased, 1 / UNIT, -BIAS / UNIT); }
+  float row_factors[2] = {};  // only these scores gain by keeping them in registers
 
   // An MMA of 32 times 1.5 x 1 sets the bias. Any other way costs an instruction for each score.
-  INLINE void start_mma(auto& products, const Stream& stream, u32 item, int warpgroup, u32 stage) {
-    const u32 operands = shared_address(stream.bias_operands);
-    set_to_product(products, repeating_descriptor(operands, 0), repeating_descriptor(operands, 1));
-    FullScores::start_mma(products, stream, item, warpgroup, stage, true);
+  INLINE void start_mma(auto& products, const Operands& operands, u32 stage) {
+    set_to_product(products, operands.bias[0], operands.bias[1]);
+    FullScores::start_mma(products, operands, stage, true);
+  }
+
+  INLINE void set_factors(const float* of_rows, float k_scale, bool starts_item) {
+    if (starts_item) {
+      __syncwarp();
+      row_factors[0] = of_rows[0] / UNIT, row_factors[1] = of_rows[8] / UNIT;
+    }
+    factor[0] = row_factors[0] * k_scale, factor[1] = row_factors[1] * k_scale;
+    pin(factor);
   }
 
   INLINE void finish_mma(auto& products, bool masks, const float* key_scales, float) {
@@ -246,7 +249,7 @@ struct IntegerScores : FullScores {
     for (int i = 0; i < 64; i++) logits[i] = __int_as_float(products[i]);
     if (!is_masked) return;
     UNROLL
-    for (float& logit : logits) logit = sum_of(logit);
+    for (float& logit : logits) logit -= BIAS;
     scale_logits(true, key_scales, 0.0f);
   }
 
@@ -265,20 +268,16 @@ struct IntegerScores : FullScores {
       UNROLL
       for (int r = 0; r < 2; r++) {
         const float top = over_row(r, larger);
-        highest[r] = sum_of(top) * factor[r];
+        highest[r] = (top - BIAS) * factor[r];
         // At a steeper slope, rounding the offset could take the largest weight to zero.
-        slope[r] = fminf(factor[r] * (8 / UNIT), 32 / UNIT);
+        slope[r] = fminf(factor[r] * 8, 32 / UNIT);
         offset[r] = __fmaf_rd(top, -slope[r], TOP_CODE);
       }
     }
-    UNROLL
-    for (int i = 0; i < 4; i++) first_words[i] = packed(i);
   }
 
-  INLINE u32 weights(int i) const { return i < 4 ? first_words[i] : packed(i); }
-
   // Two roundings and their packing are one instruction, which makes a NaN zero.
-  INLINE u32 packed(int i) const {
+  INLINE u32 weights(int i) const {
     const auto rounded = [&](int j) { return __float2int_rn(code(i, j)); };
     u32 word;
     asm("cvt.pack.sat.u8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;"

@@ -76,6 +76,34 @@ struct Stream {
   }
 };
 
+// The descriptors of an item's MMA operands. Making them anew would add 20 instructions to a step.
+struct Operands {
+  u64 q[PADDED / 32], k[PADDED / 32], v[KEYS / 32], bias[2];  // K and V of the first stage
+
+  Operands() = default;
+  INLINE Operands(const Stream& stream, u32 item, int warpgroup) {
+    const u32 own_rows = shared_address(stream.q[item % 2]) + warpgroup * 64 * min(PADDED, 128);
+    UNROLL
+    for (int i = 0; i < PADDED / 32; i++) {
+      q[i] = descriptor<PADDED, ROWS>(own_rows, 32 * i);
+      k[i] = descriptor<PADDED, KEYS>(shared_address(stream.k), 32 * i);
+    }
+    UNROLL
+    for (int i = 0; i < KEYS / 32; i++)
+      v[i] = descriptor<KEYS, V_TILE>(shared_address(stream.v), 32 * i);
+    UNROLL
+    for (int i = 0; i < 2; i++)
+      bias[i] = repeating_descriptor(shared_address(stream.bias_operands), i);
+  }
+
+  INLINE u64 keys(u32 stage, int channel) const {
+    return moved<sizeof(Stream::k[0])>(k[channel / 32], stage);
+  }
+  INLINE u64 values(u32 stage, int key) const {
+    return moved<sizeof(Stream::v[0])>(v[key / 32], stage);
+  }
+};
+
 // The bits first <= i < end of a word. A funnel shift clamps its count to 32.
 INLINE u32 bits_between(int first, int end) {
   return __funnelshift_lc(0, ~0u, max(first, 0)) & __funnelshift_lc(~0u, 0, max(end, 0));

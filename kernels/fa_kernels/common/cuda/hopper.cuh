@@ -185,7 +185,15 @@ template <int WIDTH, int ROWS> INLINE u64 descriptor(u32 address, int column) {
   return whole;
 }
 
-// The same for an operand with no swizzle, laid out as [column / 16][ROWS][16]. An MMA reads 8
+// Such a descriptor, for the operand that lies `count` times BYTES further on.
+template <u32 BYTES> INLINE u64 moved(u64 descriptor, u32 count) {
+  u32 start, layout;
+  asm("mov.b64 {%0, %1}, %2;" : "=r"(start), "=r"(layout) : "l"(descriptor));
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start + count * (BYTES / 16)), "r"(layout));
+  return descriptor;
+}
+
+// A descriptor for an operand with no swizzle, laid out as [column / 16][ROWS][16]. An MMA reads 8
 // rows, so those beyond ROWS overlap the next columns, and their results mean nothing.
 template <int ROWS> INLINE u64 packed_descriptor(u32 address, int column) {
   address %= 1 << 18;  // above that lies the block's rank in its cluster
