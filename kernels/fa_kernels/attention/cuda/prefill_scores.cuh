@@ -63,8 +63,7 @@ struct FullScores {
     }
   }
 
-  // From a score to a logit in log2 units. `of_rows` points to the thread's first in
-  // `Item::factor`.
+  // From a score to a logit in log2 units. `of_rows` is `Item::factor` at the thread's first row.
   INLINE void set_factors(const float* of_rows, float k_scale, bool starts_item) {
     factor[0] = of_rows[0] * k_scale, factor[1] = of_rows[8] * k_scale;
     pin(factor);
@@ -225,9 +224,9 @@ struct HalfScores {
 struct IntegerScores : FullScores {
   static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
-  float row_factors[2] = {};  // only these scores gain by keeping them in registers
+  float row_factors[2] = {};  // over UNIT. Only these scores gain by keeping them in registers
 
-  // An MMA of 32 times 1.5 x 1 sets the bias. Any other way costs an instruction for each score.
+  // An MMA of 32 times 1.5 x 1 sets the bias.
   INLINE void start_mma(auto& products, const Operands& operands, u32 stage) {
     set_to_product(products, operands.bias[0], operands.bias[1]);
     FullScores::start_mma(products, operands, stage, true);
