@@ -60,6 +60,17 @@ def test_every_finite_value(backend, scheme, given, dtype):
             assert_same(backend, x, scheme, number)
 
 
+@kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", ["token", "token scale_dtype=bfloat16"])
+def test_quotients_that_lie_on_a_tie(backend, scheme, dtype):
+    """A product with the reciprocal would round some of these the other way."""
+    steps = 1 + torch.arange(128, device=DEVICE) / 128
+    values = torch.cat([steps * 2.0**-power for power in (1, 2, 3, 4, 15, 16, 17, 18)])
+    x = torch.cat([steps[:, None], values[1:].expand(128, -1)], 1) * 16
+    assert_same(backend, x.to(dtype), scheme)
+
+
 LAYOUTS = {
     "odd width": lambda x: x[:3, :17],
     "sliced": lambda x: x[:, 16:64],
@@ -129,11 +140,18 @@ def test_producers_of_a_few_short_rows(backend, name, width):
 @kernels
 @pytest.mark.parametrize("scheme", ["static", *DYNAMIC])
 @pytest.mark.parametrize(("width", "runs"), [(48, 3), (3072, 2), (576, 18), (576, None)])
-@pytest.mark.parametrize("kind", ["layer_norm", "rms_norm"])
-def test_a_gated_sum_under_a_modulated_norm(backend, kind, width, runs, scheme):
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("layer_norm", "float32"), ("layer_norm", "float16"), ("rms_norm", "float32")],
+)
+def test_a_gated_sum_under_a_modulated_norm(backend, kind, dtype, width, runs, scheme):
     x, other = (torch.randn(2, 18, width, device=DEVICE) + 3).bfloat16()
     by_run = torch.randn(runs or 1, 3, width, device=DEVICE).squeeze(0).unbind(-2)
-    weight, gate, shift = by_run[0], by_run[1].bfloat16(), by_run[2].half()
+    weight, gate, shift = (
+        by_run[0].to(getattr(torch, dtype)),
+        by_run[1].bfloat16(),
+        by_run[2].half(),
+    )
     given, producer = 0.05 if scheme == "static" else None, Producer(kind, 1e-6, 1.0)
     ours = run(backend, x, scheme, given, producer, other, weight, gate, shift)
     weight, gate, shift = (

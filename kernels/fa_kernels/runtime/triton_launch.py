@@ -67,9 +67,11 @@ class TritonLaunch(NamedTuple):
         return run
 
 
-def launch(plan: Plan, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+def launch(
+    plan: Plan, kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **constants: Any
+) -> None:
     """A kernel that has a constant named PDL is launched with PDL where the GPU can do that."""
     if "PDL" in kernel.arg_names:
-        has_pdl = plan.target is not None and plan.target.has_pdl
+        has_pdl = pdl and plan.target is not None and plan.target.has_pdl
         constants |= {"PDL": True, "launch_pdl": True} if has_pdl else {"PDL": False}
     plan.add(TritonLaunch(kernel, (*grid, 1, 1)[:3], args, constants))

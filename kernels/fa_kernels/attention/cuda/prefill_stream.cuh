@@ -103,8 +103,3 @@ struct Operands {
     return moved<sizeof(Stream::v[0])>(v[key / 32], stage);
   }
 };
-
-// The bits first <= i < end of a word. A funnel shift clamps its count to 32.
-INLINE u32 bits_between(int first, int end) {
-  return __funnelshift_lc(0, ~0u, max(first, 0)) & __funnelshift_lc(~0u, 0, max(end, 0));
-}

@@ -65,9 +65,10 @@ struct Head {
 
   // A bit for each of the keys key + STEP * i that some query sees.
   template <int COUNT, int STEP> INLINE u32 used(int key) const {
-    u32 bits = 0;
-    UNROLL
-    for (int i = 0; i < COUNT; i++) bits |= (key + STEP * i >= first && key + STEP * i < end) << i;
+    const auto before = [&](int limit) {
+      return int(u32(max(limit, key) - key + STEP - 1) / STEP);
+    };
+    u32 bits = bits_between(before(first), min(before(end), COUNT));
     if (!key_mask) return bits;
     UNROLL
     for (int i = 0; i < COUNT; i++) {
@@ -76,9 +77,16 @@ struct Head {
     return bits;
   }
 
-  template <int WORDS> INLINE Vector<u32, WORDS> load(bool wanted, int key, int channel) const {
-    return wanted ? *(const Vector<u32, WORDS>*)(rows + key * stride + channel)
-                  : Vector<u32, WORDS>{};
+  // Of the same keys, with zeros for those whose bit is not `wanted`.
+  template <int STEP, int COUNT, int WORDS>
+  INLINE void load(Vector<u32, WORDS> (&to)[COUNT], u32 wanted, int key, int channel) const {
+    const u8* from = (const u8*)(rows + key * stride + channel);
+    UNROLL
+    for (int i = 0; i < COUNT; i++, from += STEP * stride * sizeof(Model)) {
+      asm("" : "+l"(from));  // or each address is multiplied out anew
+      __builtin_assume(__isGlobal(from));
+      to[i] = wanted >> i & 1 ? *(const Vector<u32, WORDS>*)from : Vector<u32, WORDS>{};
+    }
   }
 
   template <class Combine> INLINE float over_chunks(int chunks, int at, Combine combine) const {
@@ -112,11 +120,7 @@ template <bool IS_V> INLINE void find_statistics(const Head& head, int chunk, in
     const u32 used = head.used<8, ROWS>(key);
     count += __popc(used);
     Vector<u32, 4> words[8];
-    UNROLL
-    for (int i = 0; i < 8; i++) {
-      const bool wanted = used >> i & 1 && channel < (IS_V ? V_DIM : DIM);
-      words[i] = head.load<4>(wanted, key + ROWS * i, channel);
-    }
+    head.load<ROWS>(words, channel < (IS_V ? V_DIM : DIM) ? used : 0, key, channel);
     UNROLL
     for (int i = 0; i < 32; i++) {
       const float2 pair = unpack2<Model>(words[i / 4].at[i % 4]);
@@ -143,18 +147,17 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
                           i64 flat_tile) {
   constexpr int PARTS = KEYS / WARPS / PART_ROWS;
   const int first_row = threadIdx.x / 32 * (KEYS / WARPS);
-  Part parts[PARTS];
+  Vector<u32, 4> halves[2][PARTS];
   u32 used[2], groups[2][PARTS] = {};
   UNROLL
   for (int half = 0; half < 2; half++) {
     const int key = first_key + first_row + loaded_at(half) / PADDED;
     const int channel = loaded_at(half) % PADDED;
     used[half] = channel < DIM ? head.used<PARTS, PART_ROWS>(key) : 0;
+    head.load<PART_ROWS>(halves[half], used[half], key, channel);
     UNROLL
     for (int i = 0; i < PARTS; i++) {
-      const bool is_used = used[half] >> i & 1;
-      parts[i].halves[half] = head.load<4>(is_used, key + PART_ROWS * i, channel);
-      if (HAS_GROUPS && is_used) {
+      if (HAS_GROUPS && used[half] >> i & 1) {
         groups[half][i] = p.groups[flat_head / KV_HEADS * p.groups_stride + key + PART_ROWS * i];
       }
     }
@@ -171,7 +174,7 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
       }
       UNROLL
       for (int j = 0; j < 4; j++) {
-        u32& word = parts[i].halves[half].at[j];
+        u32& word = halves[half][i].at[j];
         const float2 pair = unpack2<Model>(word);
         // Less its centre, an fp16 number may no longer fit fp16.
         word = pack2<bf16>(pair.x - centre.at[2 * j], pair.y - centre.at[2 * j + 1]);
@@ -191,7 +194,7 @@ INLINE void quantize_keys(const Params& p, const Head& head, i64 flat_head, int 
   };
   UNROLL
   for (int i = 0; i < PARTS; i++) {
-    rotate<bf16>(parts[i], x[i]);
+    rotate<bf16>({halves[0][i], halves[1][i]}, x[i]);
     float own = 0.0f;
     UNROLL
     for (float& value : x[i]) {
@@ -229,10 +232,7 @@ INLINE void quantize_values(const Params& p, const Head& head, int first_key, i6
   const int chunk = threadIdx.x / 32, first_channel = threadIdx.x % 32 * CHANNELS;
   const u32 used = first_channel < V_DIM ? head.used<16, 1>(first_key + 16 * chunk) : 0;
   Vector<u32, CHANNELS / 2> keys[16];
-  UNROLL
-  for (int i = 0; i < 16; i++) {
-    keys[i] = head.load<CHANNELS / 2>(used >> i & 1, first_key + 16 * chunk + i, first_channel);
-  }
+  head.load<1>(keys, used, first_key + 16 * chunk, first_channel);
   wait_for_earlier_kernels();
   __shared__ float inverses[V_PADDED];
   if (threadIdx.x < V_PADDED) {

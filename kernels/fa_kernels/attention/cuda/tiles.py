@@ -16,6 +16,7 @@ from fa_kernels.attention.schedule import CUDA_KEYS, MOST_STATISTICS_CHUNKS, sta
 from fa_kernels.attention.spec import AttentionSpec, DenseInputs
 from fa_kernels.attention.triton.centres import key_centres, used_keys
 from fa_kernels.common.layout import broadcast_strides, ceil_div, padded_dim, vectorizable
+from fa_kernels.common.pdl import starts_early
 from fa_kernels.runtime.buffer import Buffer
 from fa_kernels.runtime.cuda_launch import launch
 from fa_kernels.runtime.plan import Plan
@@ -74,6 +75,7 @@ def quantized_tiles(plan: Plan, spec: AttentionSpec, inputs: DenseInputs) -> Til
             constants | {"FINDS_STATISTICS": finds_statistics},
             2 * heads * per_head,
             _THREADS,
+            pdl=not finds_statistics or starts_early(k, v),
             k=k,
             v=v,
             **used_keys(spec, inputs)._asdict(),

@@ -75,6 +75,13 @@ template <class T> INLINE u32 add2(u32 a, u32 b) {
   return a;
 }
 
+// For each half of two such words, the larger magnitude, with any sign. Keeps a NaN.
+template <class T> INLINE u32 larger_magnitudes(u32 a, u32 b) {
+  if constexpr (same<T, bf16>) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Two FP8 numbers. Saturates, and rounds to nearest even.
 template <class T> INLINE u16 pack2_fp8(float first, float second) {
   u16 pair;
@@ -180,6 +187,11 @@ template <int N, class T> INLINE void store(T* target, const float* values) {
 // cap * tanh(logit / cap), for a logit in log2 units. The hardware's own tanh is too coarse.
 INLINE float soft_capped(float logit, float cap) {
   return (__fdividef(-2.0f, fast_exp2(logit * (2.0f / cap)) + 1.0f) + 1.0f) * (cap * LOG2E);
+}
+
+// The bits first <= i < end of a word. A funnel shift clamps its count to 32.
+INLINE u32 bits_between(int first, int end) {
+  return __funnelshift_lc(0, ~0u, max(first, 0)) & __funnelshift_lc(~0u, 0, max(end, 0));
 }
 
 INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from fa_kernels.common.layout import broadcast_strides, ceil_div, head_stride, power_of_two
+from fa_kernels.common.pdl import starts_early
 from fa_kernels.common.triton.pdl import wait_for_earlier_kernels
 from fa_kernels.kv_cache.spec import CACHE_SCHEME, Rotation, Tables, Write, cache_rotation
 from fa_kernels.kv_cache.triton.fp8_cache import CENTRES, store_packed
@@ -56,11 +57,17 @@ def _store(rows, channels, valid, values, divisor, MODEL: tl.constexpr, QUANT: t
 
 
 @triton.jit
-def _mean(sums, DIM: tl.constexpr, HEADS: tl.constexpr, SPANS: tl.constexpr):
-    """Over the channels of a norm, from each head's sum."""
+def _mean(terms, DIM: tl.constexpr, HEADS: tl.constexpr, SPANS: tl.constexpr):
+    """What these terms add to a mean over the channels of a norm."""
     if SPANS:
-        sums = tl.broadcast_to(tl.sum(sums, 0, keep_dims=True), sums.shape)
-    return sums * (1.0 / (HEADS * DIM if SPANS else DIM))
+        return tl.sum(terms) * (1.0 / (HEADS * DIM))
+    else:
+        return tl.sum(terms, 1, keep_dims=True) * (1.0 / DIM)
+
+
+@triton.jit
+def _offset(weight, OFFSET: tl.constexpr):
+    return weight if OFFSET == 0 else weight + OFFSET  # the compiler keeps an addition of zero
 
 
 @triton.jit
@@ -82,28 +89,33 @@ def _write_heads(
     one = tl.full((1, 1), True, tl.int1)
     if PAIRS > 0:
         a, b = _load_pairs(rows, x_strides[3], valid, PAIRS, PADDED_PAIRS, STEP)
+        # Ahead of the norm's barriers, so that the tables come from memory along with the heads.
+        has_table = valid if TABLES_BY_HEAD else one
+        if TABLES_BY_HEAD:
+            cos, sin = cos + heads * cos_strides[1], sin + heads * sin_strides[1]
+        cos_a, cos_b = _load_pairs(cos, cos_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
+        sin_a, sin_b = _load_pairs(sin, sin_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
     if LAYER_NORM:
-        sums = tl.sum(rest, 1)
+        mean = _mean(rest, DIM, HEADS, SPANS) if 2 * PAIRS < DIM else 0.0
         if PAIRS > 0:
-            sums += tl.sum(a + b, 1)
-        mean = _mean(sums, DIM, HEADS, SPANS)[:, None]
+            mean += _mean(a + b, DIM, HEADS, SPANS)
         # The padding has to stay zero, or it would add to the variance.
         rest = tl.where(valid & (others < DIM), rest - mean, 0.0)
         if PAIRS > 0:
             is_pair = valid & (tl.arange(0, PADDED_PAIRS)[None, :] < PAIRS)
             a, b = tl.where(is_pair, a - mean, 0.0), tl.where(is_pair, b - mean, 0.0)
     if eps is not None:
-        squares = tl.sum(rest * rest, 1)
+        squares = _mean(rest * rest, DIM, HEADS, SPANS) if 2 * PAIRS < DIM else 0.0
         if PAIRS > 0:
-            squares = tl.sum(a * a + b * b, 1) + squares
-        factor = tl.rsqrt(_mean(squares, DIM, HEADS, SPANS) + eps)[:, None]
+            squares += _mean(a * a + b * b, DIM, HEADS, SPANS)
+        factor = tl.rsqrt(squares + eps)
         rest *= factor
     has_weight = valid if SPANS else one
     if weight is not None:
         if SPANS:
             weight += heads * DIM
         for_rest = tl.load(weight + others, has_weight & (others < DIM), 0.0)
-        rest *= for_rest.to(tl.float32) + WEIGHT_OFFSET
+        rest *= _offset(for_rest.to(tl.float32), WEIGHT_OFFSET)
     if bias is not None:
         if SPANS:
             bias += heads * DIM
@@ -113,15 +125,10 @@ def _write_heads(
             a, b = a * factor, b * factor
         if weight is not None:
             for_a, for_b = _load_pairs(weight, 1, has_weight, PAIRS, PADDED_PAIRS, STEP)
-            a, b = a * (for_a + WEIGHT_OFFSET), b * (for_b + WEIGHT_OFFSET)
+            a, b = a * _offset(for_a, WEIGHT_OFFSET), b * _offset(for_b, WEIGHT_OFFSET)
         if bias is not None:
             for_a, for_b = _load_pairs(bias, 1, has_weight, PAIRS, PADDED_PAIRS, STEP)
             a, b = a + for_a, b + for_b
-        has_table = valid if TABLES_BY_HEAD else one
-        if TABLES_BY_HEAD:
-            cos, sin = cos + heads * cos_strides[1], sin + heads * sin_strides[1]
-        cos_a, cos_b = _load_pairs(cos, cos_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
-        sin_a, sin_b = _load_pairs(sin, sin_strides[3], has_table, PAIRS, PADDED_PAIRS, TABLE_STEP)
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
 
     if PLACE != "same":
@@ -272,6 +279,6 @@ def write_heads(
         WEIGHT_OFFSET=rotation.weight_offset, BLOCK_HEADS=block_heads, SPANS=rotation.spans_heads,
         LAYER_NORM=rotation.layer_norm, TABLES_BY_HEAD=tables_by_head,
         QUANT=quant_constant(CACHE_SCHEME if k.packs else QuantScheme("static")),
-        num_warps=4 if k.packs else warps,
+        num_warps=4 if k.packs else warps, pdl=starts_early(*[w.x for w in (q, k, v) if w]),
         debug=k.place in ("position", "run"), sanitize_overflow=False,
     )  # fmt: skip

@@ -177,7 +177,7 @@ INLINE void quantize_rows(const Params& p, Shared& shared, const Work& work) {
       const u32 piece = column / PIECE - work.first_piece;
       if (column % PIECE == 0 && piece < MOST_PIECES) shared.x_scales[piece][row] = scale;
     }
-    const Scaler<HAS_SCALE_OR_BOUND || QUANT_HAS_SCALE_MAX> scaled(scale);
+    const RowScaler scaled(scale);
     UNROLL
     for (float& value : share.values[r]) value = column < DEPTH ? scaled(value) : 0.0f;
     if (column < ALL_STEPS * PIECES * PIECE)

@@ -50,7 +50,10 @@ INLINE void find_amax(const Params& p) {
   if (threadIdx.x == 0) p.partials[blockIdx.x] = amax;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
+// Left to itself, ptxas saves registers here by starting the loads one after another.
+constexpr int LEAST_BLOCKS = PRODUCER >= SILU && HAS_OTHER ? 1024 / THREADS : 0;
+
+extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void quant_kernel(
     const __grid_constant__ Params p) {
   let_next_kernel_start();  // a matmul can load its weights all the while
   prefetch_input(p);
@@ -84,7 +87,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void quant_kernel(
         p.scales[(start + share.column[r]) / QUANT_GROUP] = scale;
       }
     }
-    const Scaler<HAS_SCALE_OR_BOUND || QUANT_HAS_SCALE_MAX> scaled(scale);
+    const RowScaler scaled(scale);
     UNROLL
     for (float& value : share.values[r]) value = scaled(value);
     if (share.exists[r]) store_vector(p.codes + start, share.column[r], share.values[r]);

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa_kernels.common.layout import as_float32, broadcast_strides, ceil_div, power_of_two
+from fa_kernels.common.pdl import starts_early
 from fa_kernels.quant.cuda.steps import quant_constants
 from fa_kernels.quant.spec import (
     AMAX_PROGRAMS,
@@ -29,9 +30,10 @@ _SCOPES = ("static", "group", "row", "two_pass")
 def _elements(spec: QuantSpec, inputs: QuantInputs) -> int:
     if spec.producer and spec.scope == "row" and spec.rows <= 16 and spec.width <= 1024:
         return 4  # a few short rows are bound by one thread's latency, and not by memory
-    # Were a thread to take 64 bytes of a gate or a shift, a warp's loads would span 16 lines each.
-    has_wide_steps = any(x and x.dtype.itemsize > inputs.x.dtype.itemsize for x in inputs[3:6])
-    return ELEMENTS // 2 if has_wide_steps and spec.scope == "row" else ELEMENTS
+    widest = max(x.dtype.itemsize for x in (inputs.x, *inputs[3:6]) if x)
+    if spec.scope == "row" and (inputs.gate or inputs.shift or widest > inputs.x.dtype.itemsize):
+        return 16 // widest  # these rows are bound by the L1 cache, so a warp's loads leave no gaps
+    return ELEMENTS
 
 
 def _tiling(spec: QuantSpec, elements: int, has_other: bool) -> dict[str, int]:
@@ -42,8 +44,8 @@ def _tiling(spec: QuantSpec, elements: int, has_other: bool) -> dict[str, int]:
         repeats = 4  # smaller blocks wait less at their barrier, and there are registers to spare
     if spec.holds_rows and vectors > 512 and spec.producer and not (spec.has_norm or has_other):
         repeats = 3  # the same, with fewer to spare
-    if elements == ELEMENTS // 2:
-        repeats = min(max(ceil_div(vectors, threads), repeats), 6)
+    if elements < ELEMENTS:
+        repeats = min(max(ceil_div(vectors, threads), 2), 48 // elements)
     if spec.holds_rows and 32 < vectors <= 48 and spec.producer is None:
         repeats = 3  # fewer idle lanes, which would cost as much as busy ones
     if spec.holds_rows:
@@ -126,6 +128,7 @@ def quantize(plan: Plan, spec: QuantSpec, outputs: QuantOutputs, inputs: QuantIn
             constants | {"FINDS_AMAX": finds_amax},
             count,
             tiling["THREADS"],
+            pdl=starts_early(inputs.x),
             **row_params(spec, inputs, outputs.total),
             gate=inputs.gate,
             shift=inputs.shift,

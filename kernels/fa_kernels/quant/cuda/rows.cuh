@@ -14,6 +14,9 @@
 
 constexpr bool NORMS = PRODUCER == RMS_NORM || PRODUCER == LAYER_NORM;
 constexpr bool MODULATES = BY_RUN || HAS_SHIFT;
+constexpr bool IS_16_BIT = sizeof(Model) == 2 && (ROUNDS || PRODUCER == NONE);  // what is quantized
+
+using RowScaler = Scaler<HAS_SCALE_OR_BOUND || QUANT_HAS_SCALE_MAX, IS_16_BIT>;
 
 enum ByRun { WEIGHT, GATE, SHIFT };
 
@@ -45,6 +48,7 @@ template <class T> struct Words {
 
 template <class T> INLINE void store_vector(T* row, int column, const float* values) {
   if constexpr (ALIGNED) {
+    if (sizeof(T) > 1) asm("" : "+r"(column));  // or NVRTC may store single words
     store<ELEMENTS>(row + column, values);
   } else {
     UNROLL
@@ -58,50 +62,73 @@ template <class T> INLINE void store_vector(T* row, int column, const float* val
 // kernel needs its own `slot`.
 template <int COUNT, class Combine>
 INLINE float across_threads(float x, Combine combine, int slot) {
-  x = across_lanes<1, (COUNT < 32 ? COUNT : 32)>(x, combine);
+  const auto across_warp = [&](float own) {
+    // Magnitudes are in the order of their bits, with NaN on top.
+    if (!same<Combine, MaxNan>) return across_lanes<1, 32>(own, combine);
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own)));
+  };
+  if constexpr (COUNT < 32) return across_lanes<1, COUNT>(x, combine);
+  x = across_warp(x);
   if constexpr (COUNT > 32) {
-    __shared__ float by_warp[2][32];
+    constexpr int WARPS = COUNT / 32;
+    __shared__ __align__(16) float by_warp[2][32];
     const int lane = threadIdx.x % 32;
     if (lane == 0) by_warp[slot][threadIdx.x / 32] = x;
     sync_first<THREADS>();
-    const int first = COUNT == THREADS ? 0 : threadIdx.x / COUNT * (COUNT / 32);
-    x = across_lanes<1, 32>(lane < COUNT / 32 ? by_warp[slot][first + lane] : 0.0f, combine);
+    const float* all = by_warp[slot] + (COUNT == THREADS ? 0 : threadIdx.x / COUNT * WARPS);
+    if (WARPS > 8) return across_warp(lane < WARPS ? all[lane] : 0.0f);
+    x = all[0];
+    UNROLL
+    for (int i = 1; i < WARPS; i++) x = combine(x, all[i]);
   }
   return x;
 }
 
-INLINE void round_to_model(float (&values)[ELEMENTS]) {
+INLINE Words<Model> round_to_model(float (&values)[ELEMENTS]) {
+  Words<Model> rounded;
   if constexpr (!same<Model, float>) {
     UNROLL
     for (int i = 0; i < ELEMENTS; i += 2) {
-      const float2 pair = unpack2<Model>(pack2<Model>(values[i], values[i + 1]));
-      values[i] = pair.x, values[i + 1] = pair.y;
+      rounded.words.at[i / 2] = pack2<Model>(values[i], values[i + 1]);
+      values[i] = rounded[i], values[i + 1] = rounded[i + 1];
     }
   }
+  return rounded;
 }
+
+// The weight, gate or shift of a run of rows.
+template <class T> struct Run {
+  const T* first;
+  i64 stride;
+};
 
 // Where a thread's r-th vector of a block lies.
 struct Place {
   i64 row;
   int column;
-  bool exists;
+  bool has_column, exists;
 
   template <class Params> INLINE Place(const Params& p, i64 block, int r) {
-    const u64 run = block * (THREADS / LANES) + threadIdx.x / LANES;
-    const u64 vector = (run * REPEATS + r) * LANES + threadIdx.x % LANES;
-    constexpr bool RUN_IS_ROW = ROW_VECTORS == LANES * REPEATS;
+    constexpr bool RUN_IS_ROW = ROW_VECTORS == LANES * REPEATS, RUN_IS_BLOCK = THREADS == LANES;
+    const u32 lane = RUN_IS_BLOCK ? threadIdx.x : threadIdx.x % LANES;
+    const u64 run = RUN_IS_BLOCK ? block : block * (THREADS / LANES) + threadIdx.x / LANES;
+    const u64 vector = (run * REPEATS + r) * LANES + lane;
     row = RUN_IS_ROW ? run : vector / ROW_VECTORS;
-    column = (RUN_IS_ROW ? r * LANES + threadIdx.x % LANES : vector % ROW_VECTORS) * ELEMENTS;
-    exists = row < p.rows && column < WIDTH;
+    column = (RUN_IS_ROW ? r * LANES + lane : vector % ROW_VECTORS) * ELEMENTS;
+    // What is known here spares the loads their zeros, which are a tenth of a norm's instructions.
+    const bool has_row = (RUN_IS_ROW && RUN_IS_BLOCK) || row < p.rows;
+    has_column = (RUN_IS_ROW && (r + 1) * LANES * ELEMENTS <= WIDTH) || column < WIDTH;
+    exists = has_row && has_column;
   }
 };
 
 // One thread's share of a block.
 struct Share {
   float values[REPEATS][ELEMENTS];
+  Words<Model> rounded[REPEATS];  // the same values, if IS_16_BIT
   i64 row[REPEATS];
   int column[REPEATS];
-  bool exists[REPEATS];
+  bool has_column[REPEATS], exists[REPEATS];
 
   template <class Params> INLINE Share(const Params& p, i64 block, bool stores_total) {
     Words<Model> x[REPEATS], other[REPEATS];
@@ -109,7 +136,7 @@ struct Share {
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
       const Place at(p, block, r);
-      row[r] = at.row, column[r] = at.column, exists[r] = at.exists;
+      row[r] = at.row, column[r] = at.column, has_column[r] = at.has_column, exists[r] = at.exists;
       const int own = column[r] - PREFIX;
       const bool is_own = exists[r] && !in_prefix(r);
       if constexpr (CHUNK > 0) {
@@ -126,7 +153,11 @@ struct Share {
         const Model* from = p.prefix + row[r] * p.prefix_strides[0];
         x[r].load(from, column[r], p.prefix_strides[1], exists[r] && in_prefix(r));
       }
-      if constexpr (HAS_GATE) load_by_run(gate[r], p, p.gate, GATE, r);
+    }
+    if constexpr (HAS_GATE) {
+      const Run<Gate> gates = run_of(p, p.gate, GATE);
+      UNROLL
+      for (int r = 0; r < REPEATS; r++) load(gate[r], gates, r);
     }
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
@@ -144,7 +175,7 @@ struct Share {
     }
     if (NORMS) normalize(p, stores_total);
     UNROLL
-    for (int r = 0; r < REPEATS && ROUNDS; r++) round_to_model(values[r]);
+    for (int r = 0; r < REPEATS; r++) rounded[r] = ROUNDS ? round_to_model(values[r]) : x[r];
   }
 
   INLINE bool in_prefix(int r) const { return PREFIX > 0 && column[r] < PREFIX; }
@@ -159,10 +190,15 @@ struct Share {
     to.load(from, column[r] % SIZE, strides[3], exists[r], SIZE);
   }
 
+  // Only under a norm, so all of a thread's vectors lie in one row. Most often there is one run.
   template <class T, class Params>
-  INLINE void load_by_run(Words<T>& to, const Params& p, const T* from, ByRun which, int r) const {
+  INLINE Run<T> run_of(const Params& p, const T* all, ByRun which) const {
     const i64* steps = p.steps_by_run + 3 * which;
-    to.load(from + u32(row[r]) / u32(steps[0]) * steps[1], column[r], steps[2], exists[r]);
+    return {steps[1] ? all + u32(row[0]) / u32(steps[0]) * steps[1] : all, steps[2]};
+  }
+
+  template <class T> INLINE void load(Words<T>& to, Run<T> run, int r) const {
+    to.load(run.first, column[r], run.stride, exists[r]);
   }
 
   // Ahead of the squares, or a large mean would cancel their digits.
@@ -175,16 +211,20 @@ struct Share {
     for (int r = 0; r < REPEATS; r++) {
       UNROLL
       for (int i = 0; i < ELEMENTS; i++) {
-        values[r][i] -= column[r] + (ALIGNED ? 0 : i) < WIDTH ? mean : 0.0f;
+        values[r][i] -= (ALIGNED ? has_column[r] : column[r] + i < WIDTH) ? mean : 0.0f;
       }
     }
   }
 
   template <class Params> INLINE void normalize(const Params& p, bool stores_total) {
+    Run<Weight> weights = {p.weight, p.weight_stride};
+    Run<Shift> shifts;
+    if constexpr (HAS_WEIGHT && MODULATES) weights = run_of(p, p.weight, WEIGHT);
+    if constexpr (HAS_SHIFT) shifts = run_of(p, p.shift, SHIFT);
     Words<Weight> weight[REPEATS];
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
-      if (HAS_WEIGHT && !MODULATES) weight[r].load(p.weight, column[r], p.weight_stride, exists[r]);
+      if (HAS_WEIGHT && !MODULATES) load(weight[r], weights, r);
       if (HAS_OTHER) round_to_model(values[r]);
       if (HAS_OTHER && stores_total && exists[r])
         store_vector(p.total + row[r] * WIDTH, column[r], values[r]);
@@ -197,13 +237,13 @@ struct Share {
       for (float value : values[r]) squares = fmaf(value, value, squares);
     }
     const float mean = across_threads<LANES>(squares, Sum(), 0) * (1.0f / WIDTH);
-    const float factor = row[0] < p.rows ? rsqrtf(mean + p.eps) : 0.0f;
+    const float factor = exists[0] ? rsqrtf(mean + p.eps) : 0.0f;
     UNROLL
     for (int r = 0; r < REPEATS; r++) {
       // Only now: held through the sums, these would leave registers for too few rows at a time.
       Words<Shift> shift;
-      if constexpr (HAS_WEIGHT && MODULATES) load_by_run(weight[r], p, p.weight, WEIGHT, r);
-      if constexpr (HAS_SHIFT) load_by_run(shift, p, p.shift, SHIFT, r);
+      if (HAS_WEIGHT && MODULATES) load(weight[r], weights, r);
+      if (HAS_SHIFT) load(shift, shifts, r);
       UNROLL
       for (int i = 0; i < ELEMENTS; i++) {
         values[r][i] *= factor;
@@ -214,6 +254,15 @@ struct Share {
   }
 
   INLINE float amax(int first = 0, int end = REPEATS) const {
+    if constexpr (IS_16_BIT) {
+      u32 both = 0;
+      UNROLL
+      for (int r = first; r < end; r++) {
+        UNROLL
+        for (u32 pair : rounded[r].words.at) both = larger_magnitudes<Model>(both, pair);
+      }
+      return max_nan(fabsf(unpack2<Model>(both).x), fabsf(unpack2<Model>(both).y));
+    }
     float largest = 0.0f;
     UNROLL
     for (int r = first; r < end; r++) {

@@ -11,15 +11,21 @@ INLINE float dynamic_scale(float amax) {
 }
 
 // clamp(x / scale). The cast to FP8 that follows saturates by itself.
-// Unless MAY_CLIP, the scale is known to cover x.
-template <bool MAY_CLIP> struct Scaler {
-  float scale, reciprocal;
+// Unless MAY_CLIP, the scale is known to cover x. If IS_16_BIT, x is such a number.
+template <bool MAY_CLIP, bool IS_16_BIT = false> struct Scaler {
+  // For every 16-bit x, a reciprocal in two parts gives the code of a true division. Both parts are
+  // positive, so that a zero keeps its sign, and the divisor keeps the second from underflowing.
+  static constexpr bool SPLITS = IS_16_BIT && !MAY_CLIP && !QUANT_INVERSE && QUANT_DIVISOR >= 128;
+  float scale, reciprocal, low;
 
-  INLINE explicit Scaler(float scale) : scale(scale), reciprocal(__frcp_rn(scale)) {}
+  INLINE explicit Scaler(float scale) : scale(scale) {
+    reciprocal = SPLITS ? __frcp_rd(scale) : __frcp_rn(scale);
+    low = fmaf(-scale, reciprocal, 1.0f) * __int_as_float(__float_as_int(reciprocal) + 1);
+  }
 
   INLINE float operator()(float x) const {
-    float y = x * (QUANT_INVERSE ? scale : reciprocal);
-    if (!QUANT_INVERSE) {
+    float y = SPLITS ? fmaf(x, reciprocal, x * low) : x * (QUANT_INVERSE ? scale : reciprocal);
+    if (!QUANT_INVERSE && !SPLITS) {
       // One Newton step makes the product round as a true division would. The clamp keeps
       // infinities from turning into NaN in that step.
       if (MAY_CLIP) asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(y) : "f"(1e6f));
