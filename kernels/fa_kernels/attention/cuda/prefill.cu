@@ -193,6 +193,22 @@ INLINE void produce_steps(const Params& p, Stream& stream, ItemQueue& queue) {
     stream.steps.written(n++);
   };
 
+  // Most steps have no flags, and follow the tile before. This warp's instructions hold up the
+  // consumers that share its scheduler, so such a step gets the few that it needs.
+  const auto send_plain = [&](const u8* keys, bool has_scale, float k_scale) {
+    const u32 stage = n % STAGES;
+    stream.steps.wait_to_write(n++);
+    if (has_scale) *(int2*)&stream.step[stage] = {0, __float_as_int(k_scale)};
+    __syncwarp();
+    if (is_leader()) {
+      Barrier& full = stream.steps.full[stage];
+      full.expect(KEYS * (PADDED + V_TILE));
+      full.copy_expected(stream.k[stage], keys, KEYS * PADDED);
+      full.copy_expected(stream.v[stage], values, V_TILE * KEYS);
+    }
+    values += V_PADDED * KEYS;
+  };
+
   for (u32 round = 0, item = blockIdx.x; item < item_count(p); round++) {
     const Place place = place_of(p, item);
     item = 0;  // until the next is claimed
@@ -225,7 +241,11 @@ INLINE void produce_steps(const Params& p, Stream& stream, ItemQueue& queue) {
       }
       const u32 full_tiles = BLOCK_MASK ? __ballot_sync(ALL_LANES, is_full) : 0;
       const u32 clear_tiles = __ballot_sync(ALL_LANES, clear);
-      for (u32 left = __ballot_sync(ALL_LANES, live); left; left &= left - 1) {
+      const bool keeps_scale = !HALF_SCORES || __shfl_up_sync(ALL_LANES, k_scale, 1) == k_scale;
+      const u32 plain_tiles = __ballot_sync(ALL_LANES, live && clear && keeps_scale);
+      const u32 late_tiles = __ballot_sync(ALL_LANES, (own + CLAIM_LEAD) * KEYS >= any.y);
+      NO_UNROLL
+      for (u32 left = __ballot_sync(ALL_LANES, live); left;) {
         const int index = __ffs(left) - 1, tile = base + index;
         const bool masked = !(clear_tiles >> index & 1);
         u32 hidden = 0;
@@ -246,7 +266,13 @@ INLINE void produce_steps(const Params& p, Stream& stream, ItemQueue& queue) {
         send(first_tile + tile, flags, tile * KEYS, __shfl_sync(ALL_LANES, k_scale, index), hidden);
         values = p.v + ((first_tile + tile) * V_PADDED + place.first_channel) * KEYS;
         starts = 0;
-        if (!item && (tile + CLAIM_LEAD) * KEYS >= any.y) claim_next();
+        if (!item && late_tiles >> index & 1) claim_next();
+        const u32 following = (item ? plain_tiles : plain_tiles & ~late_tiles) >> index >> 1;
+        const int end = index + __ffs(~following);
+        const u8* keys = p.k + (first_tile + tile) * (KEYS * PADDED);
+        NO_UNROLL
+        for (int i = index + 1; i < end; i++) send_plain(keys += KEYS * PADDED, lane == i, k_scale);
+        left &= ~bits_between(0, end);
       }
     }
     if (starts) {  // these rows see nothing, and get their zeros from one hidden tile

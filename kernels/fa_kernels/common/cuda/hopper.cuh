@@ -72,14 +72,21 @@ struct Barrier {
                  : "memory");
   }
 
+  // A copy whose bytes the phase already expects.
+  INLINE void copy_expected(void* target, const void* source, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];"
+        :
+        : "r"(shared_address(this)), "r"(bytes), "r"(shared_address(target)), "l"(source)
+        : "memory");
+  }
+
   // The phase also waits for the copy.
   INLINE void copy(void* target, const void* source, int bytes) {
-    asm volatile(
-        "mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%2], [%3], %1, [%0];" ::"r"(shared_address(this)),
-        "r"(bytes), "r"(shared_address(target)), "l"(source)
-        : "memory");
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+    copy_expected(target, source, bytes);
   }
 
   // The same for rows of a 4-D tensor. Rows outside it arrive as zeros.
@@ -92,7 +99,7 @@ struct Barrier {
         : "memory");
   }
 
-  // Arrives, and has the phase wait for that many bytes of `copy_box`.
+  // Arrives, and has the phase wait for that many bytes of `copy_expected` or `copy_box`.
   INLINE void expect(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

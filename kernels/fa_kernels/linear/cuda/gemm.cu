@@ -23,7 +23,7 @@ struct Params {
   int widths[3], rows, token_tiles, channel_tiles;
 };
 
-constexpr int TOKENS = 128, CHANNELS = 256, PIECE = 128, STAGES = 4, PEERS = 2, BAND = 8;
+constexpr int TOKENS = 128, CHANNELS = 256, PIECE = 128, STAGES = 4, PEERS = 2, BAND = 11;
 constexpr int STEPS = (DEPTH + PIECE - 1) / PIECE, WARPS = 8;
 constexpr bool GATED = ACTIVATION != NONE;
 constexpr int BOX = CHANNELS / PEERS, WIDTH = GATED ? BOX : CHANNELS;  // of a tile's results
@@ -56,6 +56,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Clusters go through the channels for BAND rows of tiles, whose inputs stay in the L2 cache.
+// 66 clusters then take 6 whole columns at a time, so a band fetches each weight once.
 struct Tile {
   int part = 0, first_token, first_channel;
 
