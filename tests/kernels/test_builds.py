@@ -122,6 +122,12 @@ def test_every_cuda_kernel_builds_for_sm90():
     assert calls[14]["quant.cu"]["wide_loads"] >= 4
 
 
+def test_a_norm_of_short_rows_stores_only_its_scales_by_the_word():
+    norm = {"op": "quant", "backend": "cuda", "producer": "rms_norm", "width": 1024}
+    (call,) = build("sm90", norm | {"scheme": "group group_size=128"})
+    assert call["quant.cu"]["word_stores"] == 2
+
+
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm100", "sm120"])
 def test_the_largest_tiles_fit_other_gpus(target):
     calls = [{"q_len": 1024, "dim": 256, "mask": "bias"}, {"q_len": 16, "dim": 256, "mask": "bias"}]

@@ -11,6 +11,8 @@ import fa_fused
 from fa_kernels.attention.paged_op import describe_paged
 from fa_kernels.attention.selection import BACKENDS
 from fa_kernels.attention.spec import DenseInputs, Outputs, PagedInputs
+from fa_kernels.kv_cache.spec import Write
+from fa_kernels.kv_cache.triton.write import write_heads
 from fa_kernels.runtime import inductor_shim, triton_launch
 from fa_kernels.runtime.execute import execute, plan_cache
 from fa_kernels.runtime.target import NAMED_TARGETS
@@ -98,6 +100,21 @@ def test_where_the_output_is_quantized(backend, q_len, kv_len, quant, last):
     inputs = DenseInputs(q, k, v, out_scale=q.new_empty(1).float() if quant == "static" else None)
     plan, _ = planning.plan_of(BACKENDS[backend].plan, spec, inputs, None, target=spec.target)
     assert planning.kernel_names(plan)[-len(last) :] == last
+
+
+@pytest.mark.parametrize(("tokens", "is_early"), [(4096, True), (32768, False)])
+def test_long_passes_over_memory_do_not_start_early(tokens, is_early):
+    q, k, v = random_qkv(1, 40, 40, tokens, dim=128, device="meta")
+    spec = routes.describe(q, k, v, quant="token", target=NAMED_TARGETS["sm90"], query_dtype=E4M3)
+    calls = [
+        (BACKENDS["cuda"].plan, spec, DenseInputs(q, k, v), None),
+        (write_heads, None, Write(k, v, "same"), None, None, None),
+    ]
+    attention, heads = (planning.plan_of(*call, target=spec.target)[0].steps for call in calls)
+    statistics, _, tiles, prefill, quant = (step for step, _ in attention)
+    assert statistics.pdl == quant.pdl == heads[0][0].constants["PDL"] == is_early
+    assert tiles.pdl
+    assert prefill.pdl
 
 
 OUT_ROUTES = [

@@ -27,8 +27,8 @@ from support import linears, offline, planning, programs, routes
 # Each of these yields planners, with their arguments.
 
 
-def quant(target, backend, scheme, producer=None):
-    x, scheme = torch.zeros(2, 4096, dtype=torch.bfloat16), QuantScheme.parse(scheme)
+def quant(target, backend, scheme, producer=None, width=4096):
+    x, scheme = torch.zeros(2, width, dtype=torch.bfloat16), QuantScheme.parse(scheme)
     producer = producer and Producer(producer)
     weight = x[0] if producer and producer.is_norm else None
     inputs = QuantInputs(x, torch.ones(1), producer and x, weight)
@@ -158,6 +158,7 @@ def build(target, op="attention", **arguments):
             "waits": sass.count("WARPGROUP.DEPBAR"),
             "accesses": accesses(sass),
             "wide_loads": sass.count("LDG.E.128"),
+            "word_stores": sass.count("STG.E "),
             "mma": [name for name in ("QGMMA", "HGMMA", "HMMA") if name in sass],
         }
         for kernel in built

@@ -11,7 +11,10 @@
 #include "attention/cuda/prefill_staging.cuh"
 #include "attention/cuda/prefill_sums.cuh"
 
-constexpr int KEYS_AT_ONCE = SOFTCAP ? KEYS : 64;  // whose weights are made before P x V takes them
+// A plain INT8 step is bound by the issue of its instructions. A maximum issues every other cycle,
+// so the sums after the first EARLY_SUMS are left to fill those gaps. Tuned at head size 128.
+constexpr bool IS_BOUND_BY_ISSUE = INTEGER_SCORES && PADDED == 128 && V_TILE == 128;
+constexpr int EARLY_SUMS = SUMS - 12;
 static_assert(ITEMS == 2 || HALF_SCORES);  // other scores read their slot of queries to the end
 
 struct DenseMask {
@@ -76,19 +79,22 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     if (!is_plain || THREADS == 512) operands = Operands(stream, item, warpgroup);
     Sums::Product product;
     u32 weights[16];
-    UNROLL
-    for (int first = 0; first < KEYS; first += KEYS_AT_ONCE) {
+    const auto start_product = [&](int first, int end) {
       UNROLL
-      for (int i = first / 8; i < (first + KEYS_AT_ONCE) / 8; i++) {
+      for (int i = first / 8; i < end / 8; i++) {
         weights[i] = scores.weights(i);
         asm volatile("" : "+r"(weights[i])::"memory");
       }
       mma_begin();
       UNROLL
-      for (int key = first; key < first + KEYS_AT_ONCE; key += 32) {
+      for (int key = first; key < end; key += 32) {
         mma(product, weights + key / 8, operands.values(stage, key), key > 0);
       }
-    }
+    };
+    const bool fills_gaps = is_plain && IS_BOUND_BY_ISSUE;
+    const int first_keys = SOFTCAP ? KEYS : fills_gaps ? 96 : 64;
+    start_product(0, first_keys);
+    if (first_keys < KEYS) start_product(first_keys, KEYS);
     mma_commit();
     Scores::Products products;  // the last fence came after all reads of the old scores
     scores.start_mma(products, operands, stage);
@@ -106,7 +112,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     pin(product), pin(weights);
     if (SOFTCAP) sums.weigh(highest);
     if (reads_early && SOFTCAP) read_header(n + 1);
-    sums.add(product);
+    fills_gaps ? sums.add<0, EARLY_SUMS>(product) : sums.add(product);
 
     if (flags & (STARTS_ITEM | ENDS_STREAM)) {
       const u32 finished = flags & STARTS_ITEM ? item - 1 : item;
@@ -124,6 +130,7 @@ INLINE void consume(Stream& stream, const Epilogue& epilogue, DenseMask mask, fl
     scores.finish_mma(products, flags & MASKED, stream.key_scales[stage], softcap);
     if (flags & MASKED) hide_keys(scores, rows, stream.step[stage], row, mask);
     stream.steps.read(n++);
+    if (fills_gaps) sums.add<EARLY_SUMS>(product);
     scores.find_maxima(highest);
     if (!INTEGER_SCORES && !is_plain) {  // a hidden row times a factor of zero is NaN
       UNROLL

@@ -224,7 +224,9 @@ struct HalfScores {
 struct IntegerScores : FullScores {
   static constexpr float BIAS = 48.0f, UNIT = 0x1p-18f;
   bool is_masked;
-  float row_factors[2] = {};  // over UNIT. Only these scores gain by keeping them in registers
+  // These and `factor` lead from such a float to codes, of which a logit has 8. Only these scores
+  // gain by keeping them in registers.
+  float row_factors[2] = {};
 
   // An MMA of 32 times 1.5 x 1 sets the bias.
   INLINE void start_mma(auto& products, const Operands& operands, u32 stage) {
@@ -235,7 +237,7 @@ struct IntegerScores : FullScores {
   INLINE void set_factors(const float* of_rows, float k_scale, bool starts_item) {
     if (starts_item) {
       __syncwarp();
-      row_factors[0] = of_rows[0] / UNIT, row_factors[1] = of_rows[8] / UNIT;
+      row_factors[0] = of_rows[0] * (8 / UNIT), row_factors[1] = of_rows[8] * (8 / UNIT);
     }
     factor[0] = row_factors[0] * k_scale, factor[1] = row_factors[1] * k_scale;
     pin(factor);
@@ -249,6 +251,7 @@ struct IntegerScores : FullScores {
     if (!is_masked) return;
     UNROLL
     for (float& logit : logits) logit -= BIAS;
+    factor[0] *= 0.125f, factor[1] *= 0.125f;
     scale_logits(true, key_scales, 0.0f);
   }
 
@@ -267,9 +270,9 @@ struct IntegerScores : FullScores {
       UNROLL
       for (int r = 0; r < 2; r++) {
         const float top = over_row(r, larger);
-        highest[r] = (top - BIAS) * factor[r];
+        highest[r] = fmaf(top, 0.125f, -BIAS / 8) * factor[r];
         // At a steeper slope, rounding the offset could take the largest weight to zero.
-        slope[r] = fminf(factor[r] * 8, 32 / UNIT);
+        slope[r] = fminf(factor[r], 32 / UNIT);
         offset[r] = __fmaf_rd(top, -slope[r], TOP_CODE);
       }
     }

@@ -59,12 +59,15 @@ struct Sums {
     for (int r = 0; r < 2; r++) share[r] = fast_exp2(height[r]);
   }
 
-  INLINE void add(const Product& product) {
+  // To the sums FIRST <= i < END. The totals go with the last.
+  template <int FIRST = 0, int END = SUMS> INLINE void add(const Product& product) {
     UNROLL
-    for (int i = 0; i < SUMS; i++) sums[i] = fmaf(product[i], share[i / 2 % 2], sums[i]);
+    for (int i = FIRST; i < END; i++) sums[i] = fmaf(product[i], share[i / 2 % 2], sums[i]);
     UNROLL
-    for (int r = 0; r < 2; r++) total[r] = fmaf(product[SUMS + 2 * r], share[r], total[r]);
-    pin(sums), pin(total);
+    for (int r = 0; r < 2 && END == SUMS; r++) {
+      total[r] = fmaf(product[SUMS + 2 * r], share[r], total[r]);
+    }
+    if (FIRST == 0) pin(sums), pin(total);
   }
 
   INLINE void store_rows(const Epilogue& epilogue, const Item& item, int row) {
