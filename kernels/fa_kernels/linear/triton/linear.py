@@ -111,7 +111,8 @@ def multiply(plan: Plan, spec: LinearSpec, inputs: LinearInputs, outs: Sequence[
         strides = codes.strides[0], *broadcast_strides(scale, 2), *broadcast_strides(bias, 1)
         operands += [codes, scale, bias, out, strides]
     absent = MOST_WEIGHTS - len(outs)
-    widths = {f"WIDTH{i}": width for i, width in enumerate(spec.widths + (0,) * absent)}
+    all_widths = spec.widths + (0,) * absent
+    widths: dict[str, Any] = {f"WIDTH{i}": width for i, width in enumerate(all_widths)}
     tiles = sum([ceil_div(width, channels) for width in spec.widths])
     x, x_scale = inputs[:2]
     launch(
