@@ -88,6 +88,11 @@ def dequantized(results: Any) -> Tensor:
     return (codes.float().view(scales.numel(), -1) * scales.view(-1, 1)).flatten()
 
 
+def all_values(run: Any, kind: str, sets: list[tuple[Tensor, ...]]) -> Tensor:
+    """Of every set, as the error of one short row varies too much to be judged."""
+    return torch.cat([dequantized(run(kind, *inputs)) for inputs in sets])
+
+
 def random_inputs(rows: int, width: int) -> tuple[Tensor, ...]:
     x, other = (torch.randn(rows, width, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     return x, torch.full((), 0.02, device="cuda"), other, torch.rand_like(x[0])
@@ -95,6 +100,7 @@ def random_inputs(rows: int, width: int) -> tuple[Tensor, ...]:
 
 def measure(case: tuple[str, int], all_rows: list[int]) -> list[dict[str, Any]]:
     torch._dynamo.config.recompile_limit = 2 * len(all_rows)
+    torch.manual_seed(0)
     kind, width = case
     tune = CachingAutotuner.benchmark_all_configs
 
@@ -121,9 +127,9 @@ def measure(case: tuple[str, int], all_rows: list[int]) -> list[dict[str, Any]]:
         for rows in all_rows:
             make = functools.partial(random_inputs, rows, width)
             sets = harness.rotated_past_l2(make, rows * width * 2, MOST_SETS)
-            expected = dequantized(program(kind, *sets[0]))
+            expected = all_values(program, kind, sets)
             for name, run in candidates.items():
-                harness.checked_error(name, dequantized(run(kind, *sets[0])), expected, ERROR_LIMIT)
+                harness.checked_error(name, all_values(run, kind, sets), expected, ERROR_LIMIT)
             steps = {
                 name: [functools.partial(run, kind, *inputs) for inputs in sets]
                 for name, run in candidates.items()
