@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_fused
 from fa_fused import scaled_dot_product_attention as sdpa
@@ -48,6 +49,9 @@ def test_masks(kind, is_causal, qk_format):
         ((2, 4), (1, 4), (2, 1)),
         ((2, 4), (), (4,)),
         ((1,), (2, 4), ()),
+        ((), (1,), ()),
+        ((2, 1), (2, 4), ()),
+        ((2, 4), (2, 1), ()),
     ],
 )
 def test_any_rank_and_broadcasting(q, kv, mask):
@@ -57,6 +61,19 @@ def test_any_rank_and_broadcasting(q, kv, mask):
     assert numerics.relative_error(out, in_float64(*tensors, mask, scale=0.1)) < LIMIT
     logits = (tensors[0].double() @ tensors[1].double().mT * 0.1).masked_fill(~mask, -math.inf)
     assert numerics.relative_error(lse, logits.logsumexp(-1)) < 0.01
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2, 1])
+def test_a_plain_call_runs_one_op(kv_heads):
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs):
+            ops.append(op)
+            return op(*args, **kwargs)
+
+    ops, tensors = [], random_qkv(2, 4, kv_heads, 40, 50, 64)
+    with Ops():
+        sdpa(*tensors, enable_gqa=True)
+    assert ops == [sdpa_op.SDPA]
 
 
 @pytest.mark.parametrize("mask_shape", [(50,), (40, 1), ()])

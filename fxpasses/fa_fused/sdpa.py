@@ -98,25 +98,25 @@ def _autocast(x: Tensor) -> Tensor:
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, ...]:
     """With one rank and the same leading sizes. K and V may keep fewer heads than the query."""
-    if (
-        min(q.dim(), k.dim(), v.dim()) < 2
-        or q.shape[-1] != k.shape[-1]
-        or k.shape[-2] != v.shape[-2]
-    ):
+    q_shape, k_shape, v_shape = shapes = [tuple(x.shape) for x in (q, k, v)]
+    if min(map(len, shapes)) < 2 or q_shape[-1] != k_shape[-1] or k_shape[-2] != v_shape[-2]:
         raise ValueError(
             "q, k and v must be [..., queries, d], [..., keys, d] and [..., keys, any size], not"
             f" {_shapes(q, k, v)}"
         )
-    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+    if q_shape[:-2] == k_shape[:-2] == v_shape[:-2]:
         return q, k, v
-    q_heads, k_heads, v_heads = [x.shape[-3] if x.dim() > 2 else 1 for x in (q, k, v)]
+    q_heads, k_heads, v_heads = [shape[-3] if len(shape) > 2 else 1 for shape in shapes]
     kv_heads = max(k_heads, v_heads)
     heads = kv_heads if q_heads == 1 else q_heads
     if kv_heads not in (1, heads) and not enable_gqa:
         raise ValueError(f"q has {heads} heads, and k and v {kv_heads}; pass enable_gqa=True")
     if kv_heads == 0 or heads % kv_heads or min(k_heads, v_heads) not in (1, kv_heads):
         raise ValueError(f"{heads} query heads do not divide among those of {_shapes(k, v)}")
-    batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    batch = q_shape[:-3]
+    if q_shape[:-2] == (*batch, heads) and k_shape[:-2] == v_shape[:-2] == (*batch, kv_heads):
+        return q, k, v  # expanding would take the host longer than all these checks
+    batch = torch.broadcast_shapes(batch, k_shape[:-3], v_shape[:-3])
     k, v = [x.expand(*batch, kv_heads, -1, -1) for x in (k, v)]
     return q.expand(*batch, heads, -1, -1), k, v
 
