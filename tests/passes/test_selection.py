@@ -28,6 +28,8 @@ LONG_PREFILL = AttentionSpec(
 SHORT, DECODE = {"q_len": 128, "kv_len": 128}, {"q_len": 1, "causal": False}
 MEDIUM, WIDE = {"q_len": 2048, "kv_len": 2048}, {"head_dim": 256, "value_dim": 256}
 CHUNK = {"q_len": 512, "causal": False}
+PROMPTS = {"batch": 4, "q_len": 1024, "kv_len": 1024}
+TO_TEXT = {"kv_heads": 32, "kv_len": 512, "causal": False}
 ALWAYS = {"fp8_attention": "always"}
 SM80 = {"target": NAMED_TARGETS["sm80"]}
 
@@ -41,7 +43,12 @@ ROUTES = [
     ({}, {"qk_format": "int8"}, True, "cuda", INT8, None, None),
     (SHORT, {}, True, "triton", BF16, "too short", None),
     (MEDIUM, {}, True, "cuda", E4M3, None, None),
-    (MEDIUM | {"kv_heads": 32}, {}, True, "cudnn", BF16, "too short", None),
+    (MEDIUM | {"kv_heads": 32}, {}, True, "cuda", E4M3, None, None),
+    (MEDIUM, {"qk_format": "int8"}, True, "cuda", INT8, None, None),
+    (MEDIUM | {"softcap": 30.0}, {}, True, "triton", BF16, "too short", None),
+    (PROMPTS, {}, True, "cuda", E4M3, None, None),
+    (PROMPTS | {"kv_heads": 32}, {}, True, "cudnn", BF16, "too short", None),
+    (TO_TEXT, {"qk_format": "int8"}, True, "cuda", INT8, None, None),
     (MEDIUM | {"heads": 4, "kv_heads": 1}, {}, True, "triton", BF16, "too short", None),
     (MEDIUM | {"heads": 4, "kv_heads": 1, "batch": 8}, {}, True, "cuda", E4M3, None, None),
     (MEDIUM | {"heads": 4, "kv_heads": 1, "batch": None}, {}, True, "cuda", E4M3, None, None),

@@ -14,7 +14,6 @@ from fa_kernels.attention.cuda.schedule import (
     decode_schedules,
     prefill_schedule,
 )
-from fa_kernels.attention.numerics import has_half_scores
 from fa_kernels.attention.profit import Overheads, unprofitable_8_bits
 from fa_kernels.attention.schedule import CUDA_ROWS, Schedule, Tiling, has_short_queries
 from fa_kernels.attention.spec import AttentionSpec, Outputs
@@ -22,8 +21,9 @@ from fa_kernels.common.layout import vectorizable
 from fa_kernels.runtime.nvrtc import missing_compiler
 from fa_kernels.runtime.plan import Plan
 
-_OVERHEADS = Overheads(key=600, query=450, launch=10_000_000)
-_FULL_SCORE_OVERHEADS = Overheads(key=2000, query=500, launch=20_000_000)
+_FP8_OVERHEADS = Overheads(key=600, query=200, launch=8_000_000)
+_INT8_OVERHEADS = Overheads(key=800, query=250, launch=10_000_000)
+_SOFTCAP_OVERHEADS = Overheads(key=2000, query=500, launch=20_000_000)
 _WIDE_OVERHEADS = Overheads(key=2800, query=1400, launch=64_000_000)
 _DECODE_SIZES = (64, 128, 256)
 
@@ -44,8 +44,7 @@ class CudaBackend(Backend):
             items = max(spec.tokens * spec.heads // CUDA_ROWS, spec.batch * spec.kv_heads)
             if items < spec.gpu.multiprocessors // 2 or has_short_queries(spec):
                 return "these queries are too few to fill the GPU without splitting the keys"
-        overheads = _OVERHEADS if has_half_scores(spec) else _FULL_SCORE_OVERHEADS
-        return unprofitable_8_bits(spec, _WIDE_OVERHEADS if spec.is_wide else overheads)
+        return unprofitable_8_bits(spec, _overheads(spec))
 
     def plan(
         self, plan: Plan, spec: AttentionSpec, inputs: Any, schedule: Schedule | None
@@ -78,6 +77,14 @@ class CudaBackend(Backend):
         for tokens in (1, 2):  # a per-tensor scale over one token takes another kernel
             small = largest.resized(tokens, tokens, largest.kv.page_size)
             yield small, most._replace(gathered_tiles=min(most.gathered_tiles, 1))
+
+
+def _overheads(spec: AttentionSpec) -> Overheads:
+    if spec.is_wide:
+        return _WIDE_OVERHEADS
+    if spec.softcap is not None:
+        return _SOFTCAP_OVERHEADS
+    return _INT8_OVERHEADS if spec.query_dtype == torch.int8 else _FP8_OVERHEADS
 
 
 def _beyond_prefill(spec: AttentionSpec) -> str | None:
