@@ -58,3 +58,6 @@ def _fresh_inference(monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+    left = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    assert left == torch.float32, "this test has changed the default dtype for those after it"

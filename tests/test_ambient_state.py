@@ -1,6 +1,5 @@
 """A call does not depend on its caller's SDPA flags, thread, defaults or modes."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +14,7 @@ from fa_kernels.runtime.builds import BuildError
 from fa_kernels.runtime.execute import plan_cache
 from fa_kernels.runtime.target import NAMED_TARGETS
 from support import numerics, programs, routes
-from support.compiling import DEVICE, explain, random_qkv
+from support.compiling import DEVICE, default_dtype, explain, random_qkv
 from support.paging import paged, running_count
 
 FLAGS = {
@@ -202,16 +201,6 @@ def test_a_tensor_map_is_encoded_on_a_thread_that_has_no_context(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", contexts.append)
     encoded = on_a_new_thread(tensor_map._encoded.__wrapped__, (8, 128), (128, 1), 8, 128, 0)
     assert (len(encoded), contexts) == (tensor_map.SIZE, [3])
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 MODES = {

@@ -17,6 +17,16 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PLAN = {} if DEVICE == "cuda" else {"target": "sm90"}
 
 
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def without_codegen():
     interpreted = torch_private.compile_without_codegen
     return mock.patch.object(torch_private, "compile_with_inductor", interpreted)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import linears
-from support.compiling import DEVICE
+from support.compiling import DEVICE, default_dtype
 
 vllm = pytest.importorskip("vllm")
 
@@ -76,7 +76,6 @@ def engine_config(folder, **arguments):
     from transformers import LlamaConfig
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     LlamaConfig(hidden_size=256, num_attention_heads=4).save_pretrained(folder)
     defaults = {"attention_backend": "CUSTOM", "dtype": "bfloat16", "max_model_len": 1024}
@@ -85,7 +84,7 @@ def engine_config(folder, **arguments):
     config = EngineArgs(str(folder), **defaults | arguments).create_engine_config()
     with (
         set_current_vllm_config(config),
-        set_default_torch_dtype(config.model_config.dtype),
+        default_dtype(config.model_config.dtype),  # vLLM's own stays set after an exception
         torch.device(DEVICE),
     ):
         yield config
