@@ -23,7 +23,7 @@ from fa_kernels.runtime.plan import Plan
 
 _FP8_OVERHEADS = Overheads(key=600, query=200, launch=8_000_000)
 _INT8_OVERHEADS = Overheads(key=800, query=250, launch=10_000_000)
-_SOFTCAP_OVERHEADS = Overheads(key=2000, query=500, launch=20_000_000)
+_SOFTCAP_OVERHEADS = Overheads(key=2000, query=500, launch=20_000_000)  # not fitted, so set high
 _WIDE_OVERHEADS = Overheads(key=2800, query=1400, launch=64_000_000)
 _DECODE_SIZES = (64, 128, 256)
 
